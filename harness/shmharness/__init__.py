@@ -1,0 +1,1 @@
+"""Tests shared-memory transports in real containers. Its interface is the `shmharness` command."""

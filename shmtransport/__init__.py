@@ -1,0 +1,36 @@
+"""Message pipes between processes: over shared memory where it works, else over sockets."""
+
+from shmtransport._connect import connect
+from shmtransport._errors import (
+    AuthenticationError,
+    BufferTooSmallError,
+    BusyError,
+    ClosedError,
+    MessageTooLargeError,
+    NoTransportError,
+    PeerClosedError,
+    PeerDiedError,
+    ProtocolError,
+    TransportError,
+)
+from shmtransport._listener import Listener, listen
+from shmtransport._pipe import Pipe
+from shmtransport._selection import TRANSPORTS
+
+__all__ = [
+    "TRANSPORTS",
+    "AuthenticationError",
+    "BufferTooSmallError",
+    "BusyError",
+    "ClosedError",
+    "Listener",
+    "MessageTooLargeError",
+    "NoTransportError",
+    "PeerClosedError",
+    "PeerDiedError",
+    "Pipe",
+    "ProtocolError",
+    "TransportError",
+    "connect",
+    "listen",
+]

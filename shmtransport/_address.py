@@ -1,0 +1,60 @@
+"""Addresses: unix:///path, unix://@name and tcp://host:port."""
+
+import os
+import socket
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+_LONGEST_SOCKET_NAME = 107
+_FORMS = "unix:///path, unix://@name or tcp://host:port"
+
+
+class UnixAddress(NamedTuple):
+    name: str  # a path, or a NUL and an abstract name
+
+    @property
+    def is_file(self) -> bool:
+        return not self.name.startswith("\0")
+
+    def __str__(self) -> str:
+        return f"unix://{self.name}" if self.is_file else f"unix://@{self.name[1:]}"
+
+    def resolve(self) -> list[tuple[int, Any]]:
+        return [(socket.AF_UNIX, self.name)]
+
+
+class TcpAddress(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"tcp://{host}:{self.port}"
+
+    def resolve(self) -> list[tuple[int, Any]]:
+        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        return [(family, target) for family, _, _, _, target in found]
+
+
+Address = UnixAddress | TcpAddress
+
+
+def parse_address(text: str) -> Address:
+    if not isinstance(text, str):
+        raise TypeError(f"an address is a string, one of {_FORMS}; not {text!r}")
+    scheme, _, rest = text.partition("://")
+    if scheme == "unix" and rest not in ("", "@") and "\0" not in rest:
+        name = "\0" + rest[1:] if rest.startswith("@") else os.path.abspath(rest)
+        if len(os.fsencode(name)) > _LONGEST_SOCKET_NAME:
+            raise ValueError(
+                f"{name!r} is too long: a unix socket's name ends at {_LONGEST_SOCKET_NAME} bytes"
+            )
+        return UnixAddress(name)
+    if scheme == "tcp":
+        try:
+            parts = urlsplit(text)
+            if parts.hostname and parts.port is not None and parts.netloc == rest.rstrip("/"):
+                return TcpAddress(parts.hostname, parts.port)
+        except ValueError as error:
+            raise ValueError(f"{text!r} is not an address: {error}") from None
+    raise ValueError(f"{text!r} is not an address: use {_FORMS}")

@@ -1,0 +1,88 @@
+"""Dialling a listener."""
+
+import errno
+import socket
+from collections.abc import Iterable
+
+from shmtransport._address import Address, parse_address
+from shmtransport._exchange import dial, run
+from shmtransport._handshake import Role
+from shmtransport._negotiation import negotiate
+from shmtransport._options import Deadline, Options, make_options
+from shmtransport._pipe import Pipe
+from shmtransport._sockets import new_socket
+
+# The kernel repeats a dropped SYN ever more slowly; a new socket gets through a full backlog sooner.
+_DIAL_SECONDS = 2.5
+
+# What a listener that is starting, restarting or overrun looks like.
+_PASSING_ERRORS = {
+    errno.ECONNREFUSED: "nothing listens there",
+    errno.ENOENT: "nothing listens there: the socket file does not exist",
+    errno.EAGAIN: "its backlog is full; raise net.core.somaxconn",
+    errno.ECONNRESET: "it hung up during set-up",
+    errno.EPIPE: "it hung up during set-up",
+    errno.ENOTCONN: "it hung up during set-up",
+    errno.ETIMEDOUT: "it did not answer",
+    errno.EHOSTUNREACH: "there is no route to its host",
+    socket.EAI_AGAIN: "its host name cannot be looked up just now",
+    socket.EAI_NONAME: "its host name is not known",
+}
+
+
+def connect(
+    address: str,
+    timeout: float | None = 30.0,
+    *,
+    transports: Iterable[str] | None = None,
+    authkey: bytes | None = None,
+    insecure: bool = False,
+    ring_bytes: int | None = None,
+    max_message_bytes: int | None = None,
+) -> Pipe:
+    """Return a pipe to the listener at `address`, waiting up to `timeout` for there to be one."""
+    target = parse_address(address)
+    options = make_options(transports, authkey, insecure, ring_bytes, max_message_bytes)
+    deadline = Deadline(timeout)
+    try:
+        try:
+            return _connect_once(target, options, deadline)
+        except OSError as error:
+            if not _may_pass(error) or deadline.passed:
+                raise
+        return _connect_patiently(target, options, deadline)
+    except OSError as error:
+        if _may_pass(error):
+            why = _PASSING_ERRORS[error.errno or 0]
+            raise TimeoutError(f"timed out connecting to {target}: {why}") from error
+        raise type(error)(error.errno, f"cannot connect to {target}: {error.strerror}") from None
+
+
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _PASSING_ERRORS
+
+
+def _connect_patiently(target: Address, options: Options, deadline: Deadline) -> Pipe:
+    import tenacity  # slow to import, and most connections work at once
+
+    backoff = tenacity.wait_random_exponential(multiplier=0.005, max=0.25)
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        wait=lambda state: deadline.left(at_most=backoff(state)),
+        stop=lambda _: deadline.passed,
+        reraise=True,
+    )
+    return retrying(_connect_once, target, options, deadline)
+
+
+def _connect_once(target: Address, options: Options, deadline: Deadline) -> Pipe:
+    errors = []
+    for family, place in target.resolve():
+        with new_socket(family) as sock:
+            try:
+                run(dial(sock, place), Deadline(deadline.left(at_most=_DIAL_SECONDS)))
+            except OSError as error:
+                errors.append(error)
+            else:
+                return run(negotiate(sock, Role.CONNECTOR, options), deadline)
+    raise max(errors, key=_may_pass)

@@ -1,0 +1,89 @@
+/* The Python face of a channel: it adds blocking, deadlines, signals and guards against misuse. */
+#ifndef SHMT_BINDING_H
+#define SHMT_BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <errno.h>
+#include <string.h>
+
+#include "../channel.h"
+#include "../segment.h"
+
+/* Up to this size, a copy takes less time than it takes to hand the GIL to another thread. */
+#define SMALL_MESSAGE_BYTES (64 * 1024)
+
+/* Everything but `running` is guarded by the GIL. */
+typedef struct {
+    PyObject_HEAD
+    shmt_channel *channel; /* NULL once closed */
+    bool sending, receiving;
+    atomic_int running; /* threads that are using the channel without the GIL */
+    bool polled;        /* fileno() has been called */
+    bool told_of_end;   /* a call has raised because the peer is gone */
+    PyObject *held;     /* bytes: a message, or its start, that nobody has taken yet */
+    bool held_is_whole;
+    uint64_t messages_sent, bytes_sent, messages_received, bytes_received;
+} Endpoint;
+
+typedef struct {
+    PyObject_HEAD
+    shmt_segment segment;
+} Mapping;
+
+typedef struct {
+    int64_t span; /* nanoseconds; negative for none */
+    int64_t at;   /* 0 until the first wait, which spares the fast path a look at the clock */
+} Deadline;
+
+/* One non-blocking call, to be repeated until it is done. */
+typedef struct Operation {
+    shmt_status (*step)(shmt_channel *, struct Operation *);
+    unsigned interest;
+    bool small;
+    union {
+        struct {
+            const shmt_part *parts;
+            size_t count;
+        };
+        uint64_t length;
+        char *buffer;
+    };
+} Operation;
+
+extern PyType_Spec endpoint_spec;
+extern PyTypeObject *mapping_type, *block_type;
+
+/* blocking.c. Those that return an int give -1 with an exception set. */
+int parse_arguments(const char *method, const char *first_name, PyObject *const *arguments,
+                    Py_ssize_t count, PyObject *keywords, PyObject **first, Deadline *);
+int parse_timeout(PyObject *timeout, Deadline *);
+int64_t deadline_of(Deadline *, int64_t now);
+/* Raises what `Pipe._failure` makes of the problem. */
+int fail(Endpoint *, const char *problem, uint64_t amount);
+int fail_with_status(Endpoint *, shmt_status);
+int check_open(Endpoint *);
+/* Returns a status, which is SHMT_AGAIN when the deadline has passed. */
+int run_operation(Endpoint *, Operation *, Deadline *);
+
+static inline bool is_open(const Endpoint *self) { return self->channel && !self->channel->forked; }
+
+/* endpoint.c. Marks the endpoint closed, and waits for other threads to leave the channel. */
+shmt_channel *take_channel(Endpoint *);
+
+/* send.c */
+PyObject *endpoint_send(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
+PyObject *endpoint_send_parts(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
+
+/* receive.c */
+PyObject *endpoint_recv(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
+PyObject *endpoint_recv_into(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
+PyObject *endpoint_recv_block(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
+PyObject *endpoint_poll(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
+PyObject *endpoint_fileno(Endpoint *, PyObject *);
+
+/* module.c */
+PyObject *block_from_bytes(PyObject *unshared);
+void free_instance(PyObject *);
+
+#endif

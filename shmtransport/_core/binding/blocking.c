@@ -1,0 +1,129 @@
+/* Turns the core's non-blocking calls into calls that wait, and their outcomes into exceptions. */
+#include "binding.h"
+
+#include "../wait.h"
+
+#define NO_DEADLINE INT64_MAX
+#define LONGEST_TIMEOUT_SECONDS 1e9
+
+int parse_timeout(PyObject *timeout, Deadline *deadline) {
+    *deadline = (Deadline){.span = -1};
+    if (!timeout || timeout == Py_None) return 0;
+    double seconds = PyFloat_AsDouble(timeout);
+    if (seconds == -1 && PyErr_Occurred()) return -1;
+    if (isnan(seconds)) {
+        PyErr_SetString(PyExc_ValueError, "timeout must be None or a number of seconds, not NaN");
+        return -1;
+    }
+    /* Below zero is what "deadline - now" gives once the deadline has passed. */
+    if (seconds < LONGEST_TIMEOUT_SECONDS)
+        deadline->span = seconds > 0 ? (int64_t)(seconds * SHMT_SECOND) : 0;
+    return 0;
+}
+
+/* Parses (first, timeout=None), or (timeout=None) if there is no `first_name`.
+ * PyArg_ParseTupleAndKeywords would cost more than the message does. */
+int parse_arguments(const char *method, const char *first_name, PyObject *const *arguments,
+                    Py_ssize_t count, PyObject *keywords, PyObject **first, Deadline *deadline) {
+    const char *names[] = {first_name, "timeout"};
+    PyObject *values[] = {NULL, NULL};
+    Py_ssize_t skipped = !first_name;
+    if (skipped + count > 2) {
+        PyErr_Format(PyExc_TypeError, "%s() takes at most %zd arguments", method, 2 - skipped);
+        return -1;
+    }
+    for (Py_ssize_t index = 0; index < count; index++) values[skipped + index] = arguments[index];
+    for (Py_ssize_t index = keywords ? PyTuple_Size(keywords) : 0; index--;) {
+        PyObject *keyword = PyTuple_GetItem(keywords, index);
+        Py_ssize_t slot = 1;
+        while (slot >= skipped && PyUnicode_CompareWithASCIIString(keyword, names[slot])) slot--;
+        if (slot < skipped || values[slot]) {
+            PyErr_Format(PyExc_TypeError, "%s() got an unexpected or repeated argument '%U'", method,
+                         keyword);
+            return -1;
+        }
+        values[slot] = arguments[count + index];
+    }
+    if (first_name && !(*first = values[0])) {
+        PyErr_Format(PyExc_TypeError, "%s() needs the argument '%s'", method, first_name);
+        return -1;
+    }
+    return parse_timeout(values[1], deadline);
+}
+
+int64_t deadline_of(Deadline *deadline, int64_t now) {
+    if (!deadline->at) deadline->at = deadline->span < 0 ? NO_DEADLINE : now + deadline->span;
+    return deadline->at;
+}
+
+int fail(Endpoint *self, const char *problem, uint64_t amount) {
+    PyObject *error =
+        PyObject_CallMethod((PyObject *)self, "_failure", "sK", problem, (unsigned long long)amount);
+    if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XDECREF(error);
+    return -1;
+}
+
+int fail_with_status(Endpoint *self, shmt_status status) {
+    static const char *const problems[] = {
+        [SHMT_PEER_CLOSED] = "peer-closed",
+        [SHMT_PEER_DIED] = "peer-died",
+        [SHMT_PEER_SILENT] = "peer-silent",
+        [SHMT_CORRUPT] = "corrupt",
+        [SHMT_FORKED] = "forked",
+    };
+    if (status == SHMT_SYSTEM_ERROR) {
+        PyErr_SetFromErrno(PyExc_OSError);
+        return -1;
+    }
+    self->told_of_end = true;
+    return fail(self, problems[status], 0);
+}
+
+int check_open(Endpoint *self) {
+    return is_open(self) ? 0 : fail(self, self->channel ? "forked" : "closed", 0);
+}
+
+/* Runs without the GIL, for one slice at most. `idle` says that the last slice saw nothing. */
+static shmt_status run_slice(shmt_channel *channel, Operation *operation, int64_t until, bool *idle,
+                             bool tried) {
+    unsigned interest = operation->interest;
+    shmt_status status = tried ? SHMT_AGAIN : operation->step(channel, operation);
+    for (int turn = 0; status == SHMT_AGAIN; turn++) {
+        if (tried || *idle || !channel->link->spin(channel, interest))
+            channel->link->wait(channel, interest, until, *idle);
+        status = operation->step(channel, operation);
+        if (status != SHMT_AGAIN) break;
+        tried = false;
+        *idle = !turn && shmt_now() >= until;
+        if (*idle || shmt_now() >= until) break;
+    }
+    return status;
+}
+
+int run_operation(Endpoint *self, Operation *operation, Deadline *deadline) {
+    shmt_channel *channel = self->channel;
+    shmt_status status;
+    if (operation->small) {
+        status = operation->step(channel, operation);
+        if (status == SHMT_AGAIN && deadline->span && channel->link->spin(channel, operation->interest))
+            status = operation->step(channel, operation);
+        if (status != SHMT_AGAIN) return (int)status;
+    }
+    bool idle = false;
+    for (bool tried = operation->small;; tried = false) {
+        int64_t now = shmt_now(), until = deadline_of(deadline, now);
+        if (until > now + SHMT_SLICE) until = now + SHMT_SLICE;
+
+        atomic_fetch_add(&self->running, 1);
+        Py_BEGIN_ALLOW_THREADS;
+        status = run_slice(channel, operation, until, &idle, tried);
+        atomic_fetch_sub(&self->running, 1);
+        Py_END_ALLOW_THREADS;
+
+        if (status != SHMT_AGAIN) return (int)status;
+        /* Another thread, or a signal's handler, may have closed the pipe. */
+        if (PyErr_CheckSignals() || check_open(self)) return -1;
+        if (until == deadline->at) return SHMT_AGAIN;
+    }
+}

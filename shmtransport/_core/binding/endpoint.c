@@ -1,0 +1,134 @@
+/* The type that `Pipe` extends: how it opens and closes. */
+#include "binding.h"
+
+#include <unistd.h>
+
+#include "../ring.h"
+#include "../stream.h"
+#include "../wait.h"
+
+static int endpoint_init(Endpoint *self, PyObject *arguments, PyObject *keywords) {
+    (void)keywords;
+    PyObject *sock, *mapping;
+    unsigned long long limit;
+    if (!PyArg_ParseTuple(arguments, "OOK", &sock, &mapping, &limit)) return -1;
+    bool shared = PyObject_TypeCheck(mapping, mapping_type) && ((Mapping *)mapping)->segment.base;
+    if (self->channel || (!shared && mapping != Py_None)) {
+        PyErr_SetString(PyExc_TypeError, "pipes come from connect() and accept()");
+        return -1;
+    }
+    PyObject *descriptor = PyObject_CallMethod(sock, "detach", NULL);
+    if (!descriptor) return -1;
+    int socket = (int)PyLong_AsLong(descriptor);
+    Py_DECREF(descriptor);
+    self->channel = shared ? shmt_ring_open(&((Mapping *)mapping)->segment, socket, limit)
+                           : shmt_stream_open(socket, limit);
+    if (self->channel) return 0;
+    PyErr_SetFromErrno(PyExc_OSError);
+    close(socket);
+    return -1;
+}
+
+static void endpoint_dealloc(Endpoint *self) {
+    if (self->channel) {
+        shmt_finish(self->channel, true);
+        shmt_destroy(self->channel);
+    }
+    Py_XDECREF(self->held);
+    free_instance((PyObject *)self);
+}
+
+static void pause_without_gil(void) {
+    Py_BEGIN_ALLOW_THREADS;
+    nanosleep(&(struct timespec){0, SHMT_MILLISECOND}, NULL);
+    Py_END_ALLOW_THREADS;
+}
+
+shmt_channel *take_channel(Endpoint *self) {
+    shmt_channel *channel = self->channel;
+    self->channel = NULL;
+    if (!self->receiving) Py_CLEAR(self->held);
+    while (!channel->forked && atomic_load(&self->running)) pause_without_gil();
+    return channel;
+}
+
+static PyObject *endpoint_close(Endpoint *self, PyObject *timeout) {
+    Deadline deadline;
+    if (parse_timeout(timeout, &deadline)) return NULL;
+    if (!self->channel) Py_RETURN_NONE;
+
+    shmt_channel *channel = take_channel(self);
+    shmt_status status;
+    bool interrupted = false;
+    for (;;) {
+        int64_t now = shmt_now();
+        bool last_try = interrupted || now >= deadline_of(&deadline, now);
+        status = shmt_finish(channel, last_try);
+        if (status != SHMT_AGAIN || last_try) break;
+        pause_without_gil();
+        interrupted = PyErr_CheckSignals();
+    }
+    shmt_destroy(channel);
+
+    if (interrupted) return NULL;
+    if (status == SHMT_OK || self->told_of_end) Py_RETURN_NONE;
+    fail(self, status == SHMT_AGAIN ? "close-timeout" : status == SHMT_CORRUPT ? "corrupt" : "unread", 0);
+    return NULL;
+}
+
+static PyObject *endpoint_detach(Endpoint *self, PyObject *unused) {
+    (void)unused;
+    if (check_open(self)) return NULL;
+    if (self->sending || self->receiving || self->held) {
+        fail(self, self->sending ? "busy-sending" : "busy-receiving", 0);
+        return NULL;
+    }
+    PyObject *address = PyLong_FromVoidPtr(self->channel);
+    if (address) self->channel = NULL;
+    return address;
+}
+
+static PyObject *endpoint_counters(Endpoint *self, PyObject *unused) {
+    (void)unused;
+    typedef unsigned long long K;
+    return Py_BuildValue("KKKK", (K)self->messages_sent, (K)self->bytes_sent,
+                         (K)self->messages_received, (K)self->bytes_received);
+}
+
+#define METHOD(name, function, flags, doc) {name, (PyCFunction)(void (*)(void))function, flags, doc}
+#define FAST (METH_FASTCALL | METH_KEYWORDS)
+
+static PyMethodDef methods[] = {
+    METHOD("send", endpoint_send, FAST,
+           "send($self, /, buffer, timeout=None)\n--\n\n"
+           "Send one message. If this raises, the message is never delivered."),
+    METHOD("recv", endpoint_recv, FAST,
+           "recv($self, /, timeout=None)\n--\n\n"
+           "Return the next message. A timeout loses nothing."),
+    METHOD("recv_into", endpoint_recv_into, FAST,
+           "recv_into($self, /, buffer, timeout=None)\n--\n\n"
+           "Put the next message into buffer, and return its length."),
+    METHOD("poll", endpoint_poll, FAST,
+           "poll($self, /, timeout=0)\n--\n\n"
+           "Return whether a receive would return, or raise, without waiting."),
+    METHOD("fileno", endpoint_fileno, METH_NOARGS,
+           "fileno($self, /)\n--\n\n"
+           "Return a descriptor that is readable when poll() is worth calling."),
+    METHOD("_send_parts", endpoint_send_parts, FAST, NULL),
+    METHOD("_recv_block", endpoint_recv_block, FAST, NULL),
+    METHOD("_close", endpoint_close, METH_O, NULL),
+    METHOD("_detach", endpoint_detach, METH_NOARGS, NULL),
+    METHOD("_counters", endpoint_counters, METH_NOARGS, NULL),
+    {0},
+};
+
+PyType_Spec endpoint_spec = {
+    .name = "shmtransport._native.Endpoint",
+    .basicsize = sizeof(Endpoint),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .slots = (PyType_Slot[]){{Py_tp_new, PyType_GenericNew},
+                             {Py_tp_init, endpoint_init},
+                             {Py_tp_dealloc, endpoint_dealloc},
+                             {Py_tp_methods, methods},
+                             {0}},
+};

@@ -1,0 +1,106 @@
+/* The extension module, and its two small helper types. */
+#include "binding.h"
+
+#include "../ring.h"
+#include "../ring_layout.h"
+#include "../tcp.h"
+
+PyTypeObject *mapping_type, *block_type;
+
+void free_instance(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF(type);
+}
+
+/* Mapping(descriptor, size, side): a ring segment that no pipe has taken over yet. */
+
+static PyObject *mapping_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    (void)keywords;
+    int descriptor;
+    unsigned long long size;
+    unsigned side;
+    if (!PyArg_ParseTuple(arguments, "iKI", &descriptor, &size, &side)) return NULL;
+    PyObject *self = PyType_GenericAlloc(type, 0);
+    if (self && (errno = shmt_ring_map(&((Mapping *)self)->segment, descriptor, size, side))) {
+        PyErr_SetFromErrno(PyExc_OSError);
+        Py_CLEAR(self);
+    }
+    return self;
+}
+
+static PyObject *mapping_close(PyObject *self, PyObject *unused) {
+    (void)unused;
+    shmt_segment_unmap(&((Mapping *)self)->segment);
+    Py_RETURN_NONE;
+}
+
+static void mapping_dealloc(PyObject *self) {
+    shmt_segment_unmap(&((Mapping *)self)->segment);
+    free_instance(self);
+}
+
+static PyMethodDef mapping_methods[] = {{"close", mapping_close, METH_NOARGS, NULL}, {0}};
+
+static PyType_Spec mapping_spec = {
+    .name = "shmtransport._native.Mapping",
+    .basicsize = sizeof(Mapping),
+    .flags = Py_TPFLAGS_DEFAULT,
+    .slots = (PyType_Slot[]){{Py_tp_new, mapping_new},
+                             {Py_tp_dealloc, mapping_dealloc},
+                             {Py_tp_methods, mapping_methods},
+                             {0}},
+};
+
+/* Block: a received message as writable memory, so that arrays can live in it without a copy. */
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *bytes; /* never shown to Python, so nobody sees it change */
+} Block;
+
+PyObject *block_from_bytes(PyObject *unshared) {
+    PyObject *self = PyType_GenericAlloc(block_type, 0);
+    if (self)
+        ((Block *)self)->bytes = unshared;
+    else
+        Py_DECREF(unshared);
+    return self;
+}
+
+static int block_get_buffer(PyObject *self, Py_buffer *view, int flags) {
+    PyObject *bytes = ((Block *)self)->bytes;
+    return PyBuffer_FillInfo(view, self, PyBytes_AsString(bytes), PyBytes_Size(bytes), 0, flags);
+}
+
+static void block_dealloc(PyObject *self) {
+    Py_DECREF(((Block *)self)->bytes);
+    free_instance(self);
+}
+
+static PyType_Spec block_spec = {
+    .name = "shmtransport._native.Block",
+    .basicsize = sizeof(Block),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .slots = (PyType_Slot[]){{Py_bf_getbuffer, block_get_buffer}, {Py_tp_dealloc, block_dealloc}, {0}},
+};
+
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shmtransport._native",
+                                     .m_size = -1};
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *table = module ? PyLong_FromVoidPtr((void *)&shmt_api_table) : NULL;
+    if (!table || PyModule_AddObjectRef(module, "API_ADDRESS", table) ||
+        PyModule_AddIntConstant(module, "HEADER_BYTES", SHMT_HEADER_BYTES) ||
+        PyModule_AddIntConstant(module, "SILENCE_SECONDS", SHMT_SILENCE_SECONDS) ||
+        !add_type(module, &endpoint_spec) || !(mapping_type = add_type(module, &mapping_spec)) ||
+        !(block_type = add_type(module, &block_spec)))
+        Py_CLEAR(module);
+    Py_XDECREF(table);
+    return module;
+}

@@ -1,0 +1,171 @@
+#include "binding.h"
+
+#include <sys/mman.h>
+
+#define HUGE_PAGE_BYTES ((uintptr_t)2 << 20)
+
+static shmt_status peek_step(shmt_channel *channel, Operation *operation) {
+    return shmt_peek(channel, &operation->length);
+}
+
+static shmt_status receive_step(shmt_channel *channel, Operation *operation) {
+    return shmt_receive(channel, operation->buffer);
+}
+
+static int hold(Endpoint *self, uint64_t length) {
+    if (!(self->held = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)length))) return -1;
+    if (length >= 2 * HUGE_PAGE_BYTES) {
+        /* Page faults cost more than the copy does. */
+        uintptr_t start = (uintptr_t)PyBytes_AsString(self->held), mask = ~(HUGE_PAGE_BYTES - 1);
+        uintptr_t first = (start + HUGE_PAGE_BYTES - 1) & mask, end = (start + length) & mask;
+        madvise((void *)first, end - first, MADV_HUGEPAGE);
+    }
+    return 0;
+}
+
+/* The caller's buffer may be gone by the next call, and the ring has moved on. */
+static int hold_unfinished(Endpoint *self, const char *start) {
+    if (!is_open(self) || !self->channel->incoming.received) return 0;
+    if (hold(self, self->channel->incoming.length)) {
+        shmt_destroy(take_channel(self)); /* better no pipe than a message with a hole in it */
+        return -1;
+    }
+    memcpy(PyBytes_AsString(self->held), start, self->channel->incoming.received);
+    return 0;
+}
+
+/* Gets a whole message into `target`, if there is one that is large enough, or else into `held`.
+ * Even its length is not reported before then, because the sender may still abandon it. */
+static int gather(Endpoint *self, const Py_buffer *target, Deadline *deadline, uint64_t *length) {
+    while (!self->held_is_whole) {
+        Operation peek = {.step = peek_step, .interest = SHMT_READABLE, .small = true};
+        int status = run_operation(self, &peek, deadline);
+        if (status != SHMT_OK) return status;
+        if (check_open(self)) return -1;
+
+        *length = peek.length;
+        bool direct = !self->held && target && *length <= (uint64_t)target->len;
+        if (!direct && !self->held && hold(self, *length)) return -1;
+        Operation receive = {receive_step, SHMT_READABLE, *length <= SMALL_MESSAGE_BYTES,
+                             .buffer = direct ? target->buf : PyBytes_AsString(self->held)};
+        status = run_operation(self, &receive, deadline);
+        if (status == SHMT_OK) {
+            self->held_is_whole = !direct;
+            return SHMT_OK;
+        }
+        if (status != SHMT_ABANDONED) {
+            bool resumable = status == SHMT_AGAIN || status < 0;
+            return direct && resumable && hold_unfinished(self, target->buf) ? -1 : status;
+        }
+        Py_CLEAR(self->held);
+        if (PyErr_CheckSignals() || check_open(self)) return -1;
+    }
+    *length = (uint64_t)PyBytes_Size(self->held);
+    return SHMT_OK;
+}
+
+static int begin(Endpoint *self) {
+    if (check_open(self) || (self->receiving && fail(self, "busy-receiving", 0))) return -1;
+    self->receiving = true;
+    return 0;
+}
+
+static void update_descriptor(Endpoint *self) {
+    if (self->held_is_whole || self->receiving || shmt_arm(self->channel, SHMT_READABLE) != SHMT_OK)
+        shmt_signal(self->channel);
+}
+
+static PyObject *end(Endpoint *self, PyObject *result) {
+    self->receiving = false;
+    if (!is_open(self))
+        Py_CLEAR(self->held);
+    else if (self->polled)
+        update_descriptor(self);
+    return result;
+}
+
+static PyObject *report(Endpoint *self, int status) {
+    if (status == SHMT_AGAIN)
+        fail(self, "receive-timeout", 0);
+    else if (status > 0)
+        fail_with_status(self, (shmt_status)status);
+    return NULL;
+}
+
+static PyObject *deliver(Endpoint *self, uint64_t length) {
+    PyObject *message = self->held;
+    self->held = NULL;
+    self->held_is_whole = false;
+    self->messages_received++;
+    self->bytes_received += length;
+    return message;
+}
+
+PyObject *endpoint_recv(Endpoint *self, PyObject *const *arguments, Py_ssize_t count,
+                        PyObject *keywords) {
+    Deadline deadline;
+    if (parse_arguments("recv", NULL, arguments, count, keywords, NULL, &deadline) || begin(self))
+        return NULL;
+    uint64_t length;
+    int status = gather(self, NULL, &deadline, &length);
+    return end(self, status == SHMT_OK ? deliver(self, length) : report(self, status));
+}
+
+PyObject *endpoint_recv_block(Endpoint *self, PyObject *const *arguments, Py_ssize_t count,
+                              PyObject *keywords) {
+    PyObject *message = endpoint_recv(self, arguments, count, keywords);
+    return message ? block_from_bytes(message) : NULL;
+}
+
+static PyObject *receive_into(Endpoint *self, const Py_buffer *target, Deadline *deadline) {
+    uint64_t length;
+    int status = gather(self, target, deadline, &length);
+    if (status != SHMT_OK) return report(self, status);
+    if (length > (uint64_t)target->len) {
+        fail(self, "buffer-too-small", length);
+        return NULL;
+    }
+    PyObject *message = deliver(self, length);
+    if (message && length) {
+        const char *bytes = PyBytes_AsString(message);
+        PyThreadState *thread = length > SMALL_MESSAGE_BYTES ? PyEval_SaveThread() : NULL;
+        memcpy(target->buf, bytes, length);
+        if (thread) PyEval_RestoreThread(thread);
+    }
+    Py_XDECREF(message);
+    return PyLong_FromUnsignedLongLong(length);
+}
+
+PyObject *endpoint_recv_into(Endpoint *self, PyObject *const *arguments, Py_ssize_t count,
+                             PyObject *keywords) {
+    PyObject *buffer;
+    Deadline deadline;
+    Py_buffer target;
+    if (parse_arguments("recv_into", "buffer", arguments, count, keywords, &buffer, &deadline) ||
+        PyObject_GetBuffer(buffer, &target, PyBUF_WRITABLE))
+        return NULL;
+    PyObject *result = begin(self) ? NULL : end(self, receive_into(self, &target, &deadline));
+    PyBuffer_Release(&target);
+    return result;
+}
+
+PyObject *endpoint_poll(Endpoint *self, PyObject *const *arguments, Py_ssize_t count,
+                        PyObject *keywords) {
+    Deadline deadline;
+    if (parse_arguments("poll", NULL, arguments, count, keywords, NULL, &deadline) || begin(self))
+        return NULL;
+    if (!count && !keywords) deadline.span = 0;
+    uint64_t length;
+    int status = gather(self, NULL, &deadline, &length);
+    return end(self, status < 0 ? NULL : PyBool_FromLong(status != SHMT_AGAIN));
+}
+
+PyObject *endpoint_fileno(Endpoint *self, PyObject *unused) {
+    (void)unused;
+    if (check_open(self)) return NULL;
+    int descriptor = shmt_descriptor(self->channel);
+    if (descriptor < 0) return PyErr_SetFromErrno(PyExc_OSError);
+    if (!self->polled) update_descriptor(self);
+    self->polled = true;
+    return PyLong_FromLong(descriptor);
+}

@@ -1,0 +1,71 @@
+#include "binding.h"
+
+static shmt_status send_step(shmt_channel *channel, Operation *operation) {
+    return shmt_send(channel, operation->parts, operation->count);
+}
+
+static PyObject *send_message(Endpoint *self, const shmt_part *parts, size_t count, uint64_t length,
+                              Deadline *deadline) {
+    if (check_open(self) || (self->sending && fail(self, "busy-sending", 0))) return NULL;
+    Operation operation = {send_step, SHMT_WRITABLE, length <= SMALL_MESSAGE_BYTES, {{parts, count}}};
+    self->sending = true;
+    int status = run_operation(self, &operation, deadline);
+    self->sending = false;
+    if (status == SHMT_OK) {
+        self->messages_sent++;
+        self->bytes_sent += length;
+        Py_RETURN_NONE;
+    }
+    if (self->channel) shmt_abandon(self->channel);
+    if (status == SHMT_AGAIN)
+        fail(self, "send-timeout", length);
+    else if (status == SHMT_TOO_LARGE)
+        fail(self, "too-large", length);
+    else if (status > 0)
+        fail_with_status(self, (shmt_status)status);
+    return NULL;
+}
+
+PyObject *endpoint_send(Endpoint *self, PyObject *const *arguments, Py_ssize_t count,
+                        PyObject *keywords) {
+    PyObject *buffer;
+    Deadline deadline;
+    Py_buffer view;
+    if (parse_arguments("send", "buffer", arguments, count, keywords, &buffer, &deadline) ||
+        PyObject_GetBuffer(buffer, &view, PyBUF_SIMPLE))
+        return NULL;
+    shmt_part part = {view.buf, (size_t)view.len};
+    PyObject *result = send_message(self, &part, 1, part.length, &deadline);
+    PyBuffer_Release(&view);
+    return result;
+}
+
+PyObject *endpoint_send_parts(Endpoint *self, PyObject *const *arguments, Py_ssize_t count,
+                              PyObject *keywords) {
+    PyObject *buffers;
+    Deadline deadline;
+    if (parse_arguments("_send_parts", "buffers", arguments, count, keywords, &buffers, &deadline))
+        return NULL;
+    Py_ssize_t wanted = PyTuple_Size(buffers), viewed = 0;
+    if (wanted < 0) return NULL;
+
+    PyObject *result = NULL;
+    Py_buffer *views = PyMem_Calloc((size_t)wanted, sizeof *views);
+    shmt_part *parts = PyMem_Calloc((size_t)wanted, sizeof *parts);
+    if (views && parts) {
+        uint64_t length = 0;
+        for (; viewed < wanted; viewed++) {
+            Py_buffer *view = &views[viewed];
+            if (PyObject_GetBuffer(PyTuple_GetItem(buffers, viewed), view, PyBUF_SIMPLE)) break;
+            parts[viewed] = (shmt_part){view->buf, (size_t)view->len};
+            length += (size_t)view->len;
+        }
+        if (viewed == wanted) result = send_message(self, parts, (size_t)wanted, length, &deadline);
+    } else {
+        PyErr_NoMemory();
+    }
+    while (viewed) PyBuffer_Release(&views[--viewed]);
+    PyMem_Free(views);
+    PyMem_Free(parts);
+    return result;
+}

@@ -1,0 +1,69 @@
+/* What every kind of connection has in common, and the interface that each kind fills in. */
+#ifndef SHMT_CHANNEL_H
+#define SHMT_CHANNEL_H
+
+#include <stdatomic.h>
+
+#include "shmtransport.h"
+
+/* One call moves about this much at most, so that its caller gets to see deadlines and signals. */
+#define SHMT_WORK_PER_CALL (UINT64_C(8) << 20)
+
+typedef struct {
+    shmt_status (*send)(shmt_channel *, const shmt_part *parts, uint64_t length);
+    void (*abandon)(shmt_channel *);
+    /* Reads the next message's length into `incoming`. */
+    shmt_status (*begin_receiving)(shmt_channel *);
+    shmt_status (*receive)(shmt_channel *, char *buffer);
+    /* Whether a call of that kind could go on, judging by what the socket would not show. */
+    bool (*ready)(shmt_channel *, unsigned interest);
+    /* A few microseconds of waiting, without a system call. Returns `ready`. */
+    bool (*spin)(shmt_channel *, unsigned interest);
+    /* Blocks until that call may go on, `until`, or a signal. `idle` skips straight to sleep. */
+    void (*wait)(shmt_channel *, unsigned interest, int64_t until, bool idle);
+    /* Arranges for the socket to show these interests. Returns the epoll events that will. */
+    uint32_t (*request_wakeup)(shmt_channel *, unsigned interests);
+    /* Whether the peer is gone, though the socket may not show it yet. Any thread may ask. */
+    bool (*peer_lost)(shmt_channel *);
+    shmt_status (*finish)(shmt_channel *, bool last_try);
+    void (*release)(shmt_channel *);
+} shmt_link;
+
+struct shmt_channel {
+    const shmt_link *link;
+    int socket;
+    uint64_t max_message_bytes;
+    bool forked;
+
+    struct {
+        bool begun;
+        uint64_t length, received;
+    } incoming;
+
+    /* `poller` is an epoll set of the socket and of `signal`, an eventfd for what only we know. */
+    int poller, signal;
+    uint32_t polled_events;
+    bool signalled;
+
+    shmt_channel *previous, *next; /* the registry's */
+    bool watched;
+};
+
+extern const shmt_api shmt_api_table;
+
+/* Takes over the socket. `channel` is the zeroed start of a block from malloc. */
+void shmt_channel_start(shmt_channel *, const shmt_link *, int socket, uint64_t max_message_bytes);
+/* Makes the descriptor readable until the next `shmt_arm`. */
+void shmt_signal(shmt_channel *);
+
+/* The calls of `shmt_api`. */
+shmt_status shmt_send(shmt_channel *, const shmt_part *parts, size_t count);
+void shmt_abandon(shmt_channel *);
+shmt_status shmt_peek(shmt_channel *, uint64_t *length);
+shmt_status shmt_receive(shmt_channel *, void *buffer);
+int shmt_descriptor(shmt_channel *);
+shmt_status shmt_arm(shmt_channel *, unsigned interests);
+shmt_status shmt_finish(shmt_channel *, bool last_try);
+void shmt_destroy(shmt_channel *);
+
+#endif

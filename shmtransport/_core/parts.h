@@ -1,0 +1,23 @@
+/* A position in a message that is given as several buffers. */
+#ifndef SHMT_PARTS_H
+#define SHMT_PARTS_H
+
+#include "shmtransport.h"
+
+typedef struct {
+    const shmt_part *part;
+    uint64_t offset; /* may reach past `part`, into those that follow */
+} shmt_cursor;
+
+static inline uint64_t shmt_min(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+/* The next contiguous bytes, at most `wanted` of them. At least one must be left. */
+static inline shmt_part shmt_cursor_take(shmt_cursor *cursor, uint64_t wanted) {
+    while (cursor->offset >= cursor->part->length) cursor->offset -= cursor->part++->length;
+    shmt_part taken = {(const char *)cursor->part->data + cursor->offset,
+                       shmt_min(wanted, cursor->part->length - cursor->offset)};
+    cursor->offset += taken.length;
+    return taken;
+}
+
+#endif

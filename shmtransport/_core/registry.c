@@ -1,0 +1,85 @@
+#include "registry.h"
+
+#include <pthread.h>
+#include <sys/socket.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "wait.h"
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static shmt_channel *channels;
+static bool watcher_runs;
+
+static void lock_channels(void) { pthread_mutex_lock(&lock); }
+static void unlock_channels(void) { pthread_mutex_unlock(&lock); }
+
+void shmt_close_descriptor(int *descriptor) {
+    if (*descriptor >= 0) close(*descriptor);
+    *descriptor = -1;
+}
+
+static void close_descriptors(shmt_channel *channel) {
+    shmt_close_descriptor(&channel->poller);
+    shmt_close_descriptor(&channel->signal);
+    shmt_close_descriptor(&channel->socket);
+}
+
+static void disown_channels(void) {
+    for (shmt_channel *channel = channels; channel; channel = channel->next) {
+        channel->forked = true;
+        close_descriptors(channel);
+    }
+    channels = NULL;
+    watcher_runs = false;
+    unlock_channels();
+}
+
+__attribute__((constructor)) static void handle_forks(void) {
+    pthread_atfork(lock_channels, unlock_channels, disown_channels);
+}
+
+void shmt_register(shmt_channel *channel) {
+    lock_channels();
+    channel->next = channels;
+    if (channels) channels->previous = channel;
+    channels = channel;
+    unlock_channels();
+}
+
+void shmt_unregister(shmt_channel *channel) {
+    if (channel->forked) return;
+    lock_channels();
+    *(channel->previous ? &channel->previous->next : &channels) = channel->next;
+    if (channel->next) channel->next->previous = channel->previous;
+    close_descriptors(channel);
+    unlock_channels();
+}
+
+static void *watch(void *unused) {
+    (void)unused;
+    pthread_setname_np(pthread_self(), "shmt-watch");
+    for (bool needed = true; needed;) {
+        nanosleep(&(struct timespec){0, SHMT_SLICE}, NULL);
+        needed = false;
+        lock_channels();
+        for (shmt_channel *channel = channels; channel; channel = channel->next) {
+            if (channel->watched && channel->link->peer_lost(channel)) {
+                shutdown(channel->socket, SHUT_RDWR);
+                channel->watched = false;
+            }
+            needed |= channel->watched;
+        }
+        watcher_runs = needed;
+        unlock_channels();
+    }
+    return NULL;
+}
+
+int shmt_watch(shmt_channel *channel) {
+    lock_channels();
+    int error = watcher_runs ? 0 : shmt_start_thread(watch, NULL);
+    if (!error) channel->watched = watcher_runs = true;
+    unlock_channels();
+    return error;
+}

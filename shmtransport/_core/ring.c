@@ -1,0 +1,319 @@
+#include "ring.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include "parts.h"
+#include "ring_layout.h"
+#include "wait.h"
+
+/* Large messages go in records of this size, so that the reader copies while the writer does. */
+#define RECORD_BYTES (32 * 1024)
+
+/* One end's private view of one ring. The sending and the receiving thread each have their own. */
+typedef struct {
+    alignas(SHMT_APART) char *memory;
+    uint64_t position; /* bytes ever passed */
+    uint64_t offset;   /* position % capacity */
+    uint32_t number;   /* of the next record */
+    uint32_t futex_ticket, socket_ticket;     /* the last ones that we issued */
+    uint32_t futex_answered, socket_answered; /* the peer's last ones that we answered */
+    shmt_patience patience;
+} lane;
+
+typedef struct {
+    shmt_channel channel;
+    shmt_segment segment;
+    shmt_side *mine, *theirs;
+    uint64_t capacity, largest_record;
+    atomic_bool corrupt, hung_up;
+
+    lane in, out;
+    uint64_t sent;          /* bytes of the unfinished message */
+    uint64_t committed;     /* where the last whole message ends */
+    uint64_t seen_consumed; /* the peer's counter, when last read */
+    uint64_t wanted;        /* the room that the blocked send needs */
+} ring;
+
+static shmt_record *current_record(const lane *at) {
+    return (shmt_record *)(at->memory + at->offset);
+}
+
+static void advance(const ring *self, lane *at, uint64_t bytes) {
+    at->position += bytes;
+    at->offset += bytes;
+    if (at->offset == self->capacity) at->offset = 0;
+    at->number++;
+}
+
+/* Tells the peer too, so that it does not wait for an end that has given up. */
+static shmt_status give_up(ring *self) {
+    atomic_store(&self->corrupt, true);
+    atomic_store(&self->mine->life.word, SHMT_LIFE_BROKEN);
+    return SHMT_CORRUPT;
+}
+
+static shmt_status peer_status(ring *self) {
+    if (atomic_load_explicit(&self->corrupt, memory_order_relaxed)) return SHMT_CORRUPT;
+    bool hung_up = atomic_load_explicit(&self->hung_up, memory_order_acquire);
+    shmt_status status = shmt_life_probe(&self->theirs->life);
+    if (status == SHMT_CORRUPT) return give_up(self);
+    return status == SHMT_OK && hung_up ? SHMT_PEER_DIED : status;
+}
+
+/* Call after a sequentially consistent store of the counter that the peer may be waiting on:
+ * then either the peer sees that store, or we see its ticket. */
+static inline void answer_requests(ring *self, lane *at, unsigned what) {
+    shmt_request *request = &self->theirs->requests[what];
+    uint32_t ticket = atomic_load(&request->futex_ticket);
+    if (ticket != at->futex_answered) {
+        at->futex_answered = ticket;
+        shmt_wake(&self->mine->wakeups[what]);
+    }
+    ticket = atomic_load(&request->socket_ticket);
+    if (ticket != at->socket_answered) {
+        at->socket_answered = ticket;
+        send(self->channel.socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    }
+}
+
+/* Sending. */
+
+static bool fits(const ring *self) {
+    /* One slot stays free, for the zeroed tag. */
+    return self->out.position - self->seen_consumed + self->wanted + SHMT_SLOT <= self->capacity;
+}
+
+static bool has_room(ring *self) {
+    if (fits(self)) return true;
+    uint64_t consumed = atomic_load(&self->theirs->consumed);
+    if (consumed < self->seen_consumed || consumed > self->out.position)
+        give_up(self);
+    else
+        self->seen_consumed = consumed;
+    return fits(self);
+}
+
+static void write_record(ring *self, shmt_cursor *source, uint64_t payload, uint64_t length) {
+    lane *out = &self->out;
+    shmt_record *record = current_record(out);
+    uint64_t tag = shmt_tag(out->number, self->sent ? SHMT_LATER_RECORD : SHMT_FIRST_RECORD, payload);
+
+    advance(self, out, shmt_record_bytes(payload));
+    atomic_store_explicit(&current_record(out)->tag, 0, memory_order_relaxed);
+    for (uint64_t copied = 0; copied < payload;) {
+        shmt_part piece = shmt_cursor_take(source, payload - copied);
+        memcpy(record->payload + copied, piece.data, piece.length);
+        copied += piece.length;
+    }
+    atomic_store_explicit(&record->message_bytes, length, memory_order_relaxed);
+    atomic_store_explicit(&record->tag, tag, memory_order_release);
+    atomic_store(&self->mine->produced, out->position);
+    answer_requests(self, out, SHMT_DATA);
+}
+
+static uint64_t work_per_call(const ring *self) { return SHMT_WORK_PER_CALL + self->capacity; }
+
+static shmt_status ring_send(shmt_channel *channel, const shmt_part *parts, uint64_t length) {
+    ring *self = (ring *)channel;
+    shmt_cursor source = {parts, self->sent};
+    uint64_t pause_at = self->sent + work_per_call(self);
+    do {
+        shmt_status status = peer_status(self);
+        if (status != SHMT_OK) return status;
+        uint64_t span = shmt_min(self->largest_record, self->capacity - self->out.offset);
+        uint64_t payload = shmt_min(length - self->sent, span - sizeof(shmt_record));
+        self->wanted = shmt_record_bytes(payload);
+        if (self->sent >= pause_at || !has_room(self)) return SHMT_AGAIN;
+        write_record(self, &source, payload, length);
+        self->sent += payload;
+    } while (self->sent < length);
+    self->sent = 0;
+    self->committed = self->out.position;
+    return SHMT_OK;
+}
+
+static void ring_abandon(shmt_channel *channel) { ((ring *)channel)->sent = 0; }
+
+/* Receiving. */
+
+static uint64_t current_tag(ring *self) {
+    return atomic_load_explicit(&current_record(&self->in)->tag, memory_order_acquire);
+}
+
+/* A wiped tag or counter looks like an empty or a full ring, and both ends would wait for ever. */
+static bool reader_is_stuck(ring *self) {
+    uint64_t position = self->in.position;
+    return (atomic_load(&self->theirs->produced) > position && !current_tag(self)) ||
+           atomic_load_explicit(&self->mine->consumed, memory_order_relaxed) != position;
+}
+
+static shmt_status next_tag(ring *self, uint64_t *tag) {
+    if (atomic_load_explicit(&self->corrupt, memory_order_relaxed)) return SHMT_CORRUPT;
+    if ((*tag = current_tag(self))) return SHMT_OK;
+    shmt_status status = peer_status(self);
+    if (status == SHMT_OK) return SHMT_AGAIN;
+    if (status == SHMT_CORRUPT) return status;
+    /* The peer may have published between the two looks. */
+    if ((*tag = current_tag(self))) return SHMT_OK;
+    return reader_is_stuck(self) ? give_up(self) : status;
+}
+
+static bool is_next(const ring *self, uint64_t tag, unsigned kind) {
+    return tag == shmt_tag(self->in.number, kind, shmt_tag_payload(tag));
+}
+
+static shmt_status ring_begin_receiving(shmt_channel *channel) {
+    ring *self = (ring *)channel;
+    uint64_t tag;
+    shmt_status status = next_tag(self, &tag);
+    if (status != SHMT_OK) return status;
+    uint64_t length =
+        atomic_load_explicit(&current_record(&self->in)->message_bytes, memory_order_relaxed);
+    if (!is_next(self, tag, SHMT_FIRST_RECORD) || length > channel->max_message_bytes)
+        return give_up(self);
+    channel->incoming.length = length;
+    return SHMT_OK;
+}
+
+static shmt_status ring_receive(shmt_channel *channel, char *buffer) {
+    ring *self = (ring *)channel;
+    lane *in = &self->in;
+    uint64_t length = channel->incoming.length, *received = &channel->incoming.received;
+    uint64_t pause_at = *received + work_per_call(self);
+    do {
+        uint64_t tag;
+        shmt_status status = *received >= pause_at ? SHMT_AGAIN : next_tag(self, &tag);
+        if (status != SHMT_OK) return status;
+        if (*received && is_next(self, tag, SHMT_FIRST_RECORD)) return SHMT_ABANDONED;
+
+        uint64_t payload = shmt_tag_payload(tag), bytes = shmt_record_bytes(payload);
+        if (!is_next(self, tag, *received ? SHMT_LATER_RECORD : SHMT_FIRST_RECORD) ||
+            (!payload && length))
+            return give_up(self);
+        if (payload > length - *received || bytes > self->capacity - in->offset)
+            return give_up(self);
+
+        if (payload) memcpy(buffer + *received, current_record(in)->payload, payload);
+        *received += payload;
+        advance(self, in, bytes);
+        atomic_store(&self->mine->consumed, in->position);
+        answer_requests(self, in, SHMT_SPACE);
+    } while (*received < length);
+    return SHMT_OK;
+}
+
+/* Waiting. */
+
+static bool has_record(void *self) { return current_tag(self); }
+static bool can_read(void *self) { return current_tag(self) || peer_status(self) != SHMT_OK; }
+static bool can_write(void *self) { return has_room(self) || peer_status(self) != SHMT_OK; }
+
+static bool ring_ready(shmt_channel *channel, unsigned interest) {
+    return interest == SHMT_READABLE ? can_read(channel) : can_write(channel);
+}
+
+static bool ring_spin(shmt_channel *channel, unsigned interest) {
+    ring *self = (ring *)channel;
+    return interest == SHMT_READABLE ? shmt_spin(&self->in.patience, has_record, self)
+                                     : shmt_spin(&self->out.patience, can_write, self);
+}
+
+/* The life word is quicker, but the kernel skips it if the process dies in `munmap`. */
+static void look_for_hang_up(ring *self) {
+    struct pollfd socket = {.fd = self->channel.socket, .events = POLLRDHUP};
+    if (poll(&socket, 1, 0) > 0) atomic_store(&self->hung_up, true);
+}
+
+static void ring_wait(shmt_channel *channel, unsigned interest, int64_t until, bool idle) {
+    ring *self = (ring *)channel;
+    bool reading = interest == SHMT_READABLE;
+    lane *at = reading ? &self->in : &self->out;
+    unsigned what = reading ? SHMT_DATA : SHMT_SPACE;
+    shmt_condition can_go_on = reading ? can_read : can_write;
+
+    if (can_go_on(self) || (!idle && shmt_yield(&at->patience, can_go_on, self, until))) return;
+
+    bool will_sleep = shmt_now() < until;
+    uint32_t seen = atomic_load(&self->theirs->wakeups[what]);
+    if (will_sleep) atomic_store(&self->mine->requests[what].futex_ticket, ++at->futex_ticket);
+    if (reading && reader_is_stuck(self)) give_up(self);
+    if (can_go_on(self)) return;
+    if (!shmt_sleep(&self->theirs->wakeups[what], seen, until)) look_for_hang_up(self);
+}
+
+static uint32_t ring_request_wakeup(shmt_channel *channel, unsigned interests) {
+    ring *self = (ring *)channel;
+    char wakeups[64];
+    ssize_t count = recv(channel->socket, wakeups, sizeof wakeups, MSG_DONTWAIT);
+    if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) look_for_hang_up(self);
+
+    if (interests & SHMT_WRITABLE)
+        atomic_store(&self->mine->requests[SHMT_SPACE].socket_ticket, ++self->out.socket_ticket);
+    if (interests & SHMT_READABLE) {
+        atomic_store(&self->mine->requests[SHMT_DATA].socket_ticket, ++self->in.socket_ticket);
+        if (reader_is_stuck(self)) give_up(self);
+    }
+    return EPOLLIN;
+}
+
+static bool ring_peer_lost(shmt_channel *channel) { return peer_status((ring *)channel) != SHMT_OK; }
+
+/* Opening and closing. */
+
+static shmt_status ring_finish(shmt_channel *channel, bool last_try) {
+    (void)last_try; /* what is in the ring outlives us, so there is never anything to wait for */
+    ring *self = (ring *)channel;
+    shmt_status status = peer_status(self);
+    if (status != SHMT_CORRUPT) atomic_store(&self->mine->life.word, SHMT_LIFE_CLOSED);
+    answer_requests(self, &self->out, SHMT_DATA);
+    answer_requests(self, &self->in, SHMT_SPACE);
+    bool unread = atomic_load(&self->theirs->consumed) < self->committed;
+    return unread && status != SHMT_PEER_CLOSED ? status : SHMT_OK;
+}
+
+static void ring_release(shmt_channel *channel) { shmt_segment_unmap(&((ring *)channel)->segment); }
+
+static const shmt_link ring_link = {
+    .send = ring_send,
+    .abandon = ring_abandon,
+    .begin_receiving = ring_begin_receiving,
+    .receive = ring_receive,
+    .ready = ring_ready,
+    .spin = ring_spin,
+    .wait = ring_wait,
+    .request_wakeup = ring_request_wakeup,
+    .peer_lost = ring_peer_lost,
+    .finish = ring_finish,
+    .release = ring_release,
+};
+
+int shmt_ring_map(shmt_segment *segment, int descriptor, size_t size, unsigned side) {
+    if (size < SHMT_MIN_SEGMENT_BYTES || side > 1) return EINVAL;
+    size_t life_offset = offsetof(shmt_ring_header, sides) + side * sizeof(shmt_side);
+    return shmt_segment_map(segment, descriptor, size, life_offset);
+}
+
+shmt_channel *shmt_ring_open(shmt_segment *segment, int socket, uint64_t max_message_bytes) {
+    ring *self = aligned_alloc(alignof(ring), sizeof *self);
+    if (!self) return NULL;
+    memset(self, 0, sizeof *self);
+    shmt_side *sides = ((shmt_ring_header *)segment->base)->sides;
+    unsigned side = segment->life == &sides[1].life;
+    char *rings = segment->base + SHMT_HEADER_BYTES;
+
+    self->segment = *segment;
+    segment->base = NULL;
+    self->mine = &sides[side];
+    self->theirs = &sides[!side];
+    self->capacity = shmt_ring_capacity(self->segment.size);
+    self->largest_record = shmt_min(RECORD_BYTES, self->capacity / 4 / SHMT_SLOT * SHMT_SLOT);
+    self->out.memory = rings + side * self->capacity;
+    self->in.memory = rings + !side * self->capacity;
+    shmt_channel_start(&self->channel, &ring_link, socket, max_message_bytes);
+    return &self->channel;
+}

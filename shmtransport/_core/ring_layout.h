@@ -1,0 +1,74 @@
+/* The memory of a shared-memory pipe. Any change here needs a new protocol version.
+ *
+ *     | header | ring written by side 0 | ring written by side 1 |
+ *
+ * Every word has one writer. Sizes are not in here: each end works them out from the size of its
+ * own mapping, so nothing that the peer writes can move an access out of bounds.
+ */
+#ifndef SHMT_RING_LAYOUT_H
+#define SHMT_RING_LAYOUT_H
+
+#include <stdalign.h>
+
+#include "life.h"
+
+/* Two cache lines, because processors fetch them in pairs. */
+#define SHMT_APART 128
+
+/* A waiter changes a ticket to ask for one wake-up. */
+typedef struct {
+    _Atomic uint32_t futex_ticket;  /* answered on the other side's `wakeups` */
+    _Atomic uint32_t socket_ticket; /* answered with a byte on the socket */
+} shmt_request;
+
+enum { SHMT_DATA, SHMT_SPACE };
+
+typedef struct {
+    /* Rarely written, so the peer reads these from its own cache. */
+    alignas(SHMT_APART) shmt_life life;
+    shmt_request requests[2];    /* by SHMT_DATA and SHMT_SPACE */
+    _Atomic uint32_t wakeups[2]; /* the futex words that the other side sleeps on */
+
+    alignas(SHMT_APART) _Atomic uint64_t produced; /* bytes ever written to this side's ring */
+    alignas(SHMT_APART) _Atomic uint64_t consumed; /* bytes ever read from the other ring */
+} shmt_side;
+
+typedef struct {
+    alignas(SHMT_APART) char nonce[32]; /* written by the creator, checked before mapping */
+    shmt_side sides[2];
+} shmt_ring_header;
+
+#define SHMT_HEADER_BYTES 1024
+#define SHMT_MIN_SEGMENT_BYTES 4096
+_Static_assert(sizeof(shmt_ring_header) <= SHMT_HEADER_BYTES, "the header outgrew its room");
+
+/* A message is one or more records. A record starts on a slot and never wraps.
+ *
+ * The reader polls the record's `tag`, not a counter, so a small message costs it one cache miss
+ * less. The writer zeroes the tag that follows a record before it publishes that record.
+ * A first record that comes in mid-message is the mark that the earlier message was abandoned. */
+#define SHMT_SLOT 64
+
+typedef struct {
+    _Atomic uint64_t tag; /* record number : 32 | kind : 8 | payload bytes : 24 */
+    _Atomic uint64_t message_bytes;
+    char payload[];
+} shmt_record;
+
+enum { SHMT_FIRST_RECORD = 0xa1, SHMT_LATER_RECORD = 0xb2 };
+
+static inline uint64_t shmt_tag(uint32_t number, unsigned kind, uint64_t payload_bytes) {
+    return (uint64_t)number << 32 | (uint64_t)kind << 24 | payload_bytes;
+}
+
+static inline uint64_t shmt_tag_payload(uint64_t tag) { return tag & 0xffffff; }
+
+static inline uint64_t shmt_record_bytes(uint64_t payload_bytes) {
+    return (sizeof(shmt_record) + payload_bytes + SHMT_SLOT - 1) / SHMT_SLOT * SHMT_SLOT;
+}
+
+static inline uint64_t shmt_ring_capacity(uint64_t segment_bytes) {
+    return (segment_bytes - SHMT_HEADER_BYTES) / 2 / SHMT_APART * SHMT_APART;
+}
+
+#endif

@@ -1,0 +1,21 @@
+/* Shared memory, mapped, with this process's life word in it. Forked children do not inherit it. */
+#ifndef SHMT_SEGMENT_H
+#define SHMT_SEGMENT_H
+
+#include <stddef.h>
+#include <sys/types.h>
+
+#include "life.h"
+
+typedef struct {
+    char *base; /* NULL when nothing is mapped */
+    size_t size;
+    shmt_life *life;
+    unsigned long generation;
+} shmt_segment;
+
+/* Returns 0 or an errno. The descriptor stays the caller's. */
+int shmt_segment_map(shmt_segment *, int descriptor, size_t size, size_t life_offset);
+void shmt_segment_unmap(shmt_segment *);
+
+#endif

@@ -1,0 +1,58 @@
+/* Waiting for another process: spin briefly, then yield, then sleep. */
+#ifndef SHMT_WAIT_H
+#define SHMT_WAIT_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#define SHMT_MICROSECOND INT64_C(1000)
+#define SHMT_MILLISECOND (1000 * SHMT_MICROSECOND)
+#define SHMT_SECOND (1000 * SHMT_MILLISECOND)
+
+/* No sleep is longer, so this bounds the time to notice a death, a signal or a close. */
+#define SHMT_SLICE (25 * SHMT_MILLISECOND)
+#define SHMT_SPIN_TIME (4 * SHMT_MICROSECOND)
+
+typedef bool (*shmt_condition)(void *);
+
+/* What one waiter has learnt about the CPU that it runs on. Starts as zeros. */
+typedef struct {
+    bool crowded;           /* others want this CPU, perhaps the peer: spinning only delays it */
+    unsigned costly_yields; /* recent yields that gave a whole time slice away */
+    int64_t no_yield_until;
+} shmt_patience;
+
+int64_t shmt_now(void);
+
+static inline void shmt_relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+/* Inline, so that the condition is too: this loop is the latency of a small message. */
+static inline bool shmt_spin(const shmt_patience *patience, shmt_condition met, void *subject) {
+    if (patience->crowded) return false;
+    for (int64_t until = 0;;) {
+        for (int turn = 0; turn < 64; turn++) {
+            if (met(subject)) return true;
+            shmt_relax();
+        }
+        int64_t now = shmt_now();
+        if (!until) until = now + SHMT_SPIN_TIME;
+        if (now >= until) return false;
+    }
+}
+
+bool shmt_yield(shmt_patience *, shmt_condition met, void *subject, int64_t until);
+/* Returns false if `until` came without a wake-up. */
+bool shmt_sleep(_Atomic uint32_t *word, uint32_t seen, int64_t until);
+void shmt_wake(_Atomic uint32_t *word);
+
+/* Starts a detached thread that takes no signals. Returns 0 or an errno. */
+int shmt_start_thread(void *(*run)(void *), void *argument);
+
+#endif

@@ -1,0 +1,51 @@
+"""What can go wrong. A deadline that passes raises the built-in TimeoutError."""
+
+from shmtransport._selection import Selection
+
+
+class TransportError(Exception):
+    """The base of this library's errors."""
+
+
+class PeerClosedError(TransportError):
+    """The other end closed the pipe. Everything that it sent can be received first."""
+
+
+class PeerDiedError(TransportError):
+    """The other end went away without closing the pipe."""
+
+
+class NoTransportError(TransportError):
+    """No allowed transport works between the two ends. `selection` has every reason."""
+
+    def __init__(self, message: str, selection: Selection | None = None) -> None:
+        super().__init__(message)
+        self.selection = Selection(selection or ())
+
+
+class ProtocolError(TransportError):
+    """The other end is not a compatible shmtransport, or the connection was damaged."""
+
+
+class AuthenticationError(TransportError):
+    """One end does not trust the other."""
+
+
+class ClosedError(TransportError):
+    """This end is closed, or belongs to the parent process."""
+
+
+class BusyError(TransportError):
+    """Another thread is already using this direction of the pipe."""
+
+
+class MessageTooLargeError(TransportError):
+    """The message is above `max_message_bytes`. Nothing was sent."""
+
+
+class BufferTooSmallError(TransportError):
+    """The next message takes `needed` bytes. It is still there for the next receive."""
+
+    def __init__(self, message: str, needed: int = 0) -> None:
+        super().__init__(message)
+        self.needed = needed

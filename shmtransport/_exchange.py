@@ -1,0 +1,97 @@
+"""Set-up messages over a non-blocking socket.
+
+Set-up is written as coroutines that yield a `Wait`. A connector runs one with `run`; a listener
+runs many in one thread.
+"""
+
+import array
+import errno
+import os
+import select
+import socket
+from collections.abc import Coroutine, Generator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from shmtransport._options import Deadline
+from shmtransport._wire import Decoder, Message, encode
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Wait:
+    sock: socket.socket
+    events: int
+
+    def __await__(self) -> Generator["Wait", None, None]:
+        yield self
+
+
+def run(steps: Coroutine[Any, None, T], deadline: Deadline) -> T:
+    try:
+        while True:
+            wait: Wait = steps.send(None)
+            poller = select.poll()
+            poller.register(wait.sock, wait.events)
+            while not poller.poll(1000 * deadline.left(at_most=0.1)):
+                if deadline.passed:
+                    raise TimeoutError(errno.ETIMEDOUT, "no answer")
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    finally:
+        steps.close()
+
+
+class Exchange:
+    """Descriptors that arrive go into `descriptors`. Without that list, the kernel drops them."""
+
+    def __init__(self, sock: socket.socket, descriptors: list[int] | None = None) -> None:
+        self.sock = sock
+        self._descriptors = descriptors
+
+    async def send(self, kind: str, /, **fields: object) -> None:
+        await self._write(encode(kind, **fields), [])
+
+    async def send_descriptor(self, descriptor: int, kind: str, /, **fields: object) -> None:
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor]))
+        await self._write(encode(kind, **fields), [rights])
+
+    async def _write(self, data: bytes, rights: list[Any]) -> None:
+        while data:
+            try:
+                data = data[self.sock.sendmsg([data], rights, socket.MSG_NOSIGNAL) :]
+                rights = []
+            except BlockingIOError:
+                await Wait(self.sock, select.POLLOUT)
+
+    async def receive(self) -> Message:
+        decoder = Decoder()
+        # socket.recv_fds would do, but it ignores its flags, and the descriptor must not be inherited.
+        room = 0 if self._descriptors is None else socket.CMSG_LEN(4)
+        while True:
+            try:
+                piece, extras, _, _ = self.sock.recvmsg(decoder.missing, room, socket.MSG_CMSG_CLOEXEC)
+            except BlockingIOError:
+                await Wait(self.sock, select.POLLIN)
+                continue
+            if self._descriptors is not None and extras:
+                self._descriptors += array.array("i", extras[0][2])
+                room = 0
+            if not piece:
+                raise ConnectionResetError(errno.ECONNRESET, "the other end hung up during set-up")
+            if message := decoder.feed(piece):
+                return message
+
+
+async def dial(sock: socket.socket, target: Any) -> None:
+    code = sock.connect_ex(target)
+    if code == errno.EINPROGRESS:
+        await Wait(sock, select.POLLOUT)
+        code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+    # Dialling a free local port can, by chance, connect a TCP socket to itself.
+    if not code and sock.getsockname() == sock.getpeername():
+        code = errno.ECONNREFUSED
+    if code:
+        raise OSError(code, os.strerror(code))

@@ -1,0 +1,144 @@
+"""Who the other end is and what both agree to. No I/O: it talks through a `Conversation`."""
+
+import enum
+import hmac
+import os
+from dataclasses import dataclass
+from typing import NoReturn, Protocol
+
+from shmtransport._errors import AuthenticationError, ProtocolError
+from shmtransport._options import (
+    DEFAULT_RING_BYTES,
+    MESSAGE_BYTES_RANGE,
+    RING_BYTES_RANGE,
+    Options,
+)
+from shmtransport._selection import TRANSPORTS
+from shmtransport._wire import Message
+
+VERSIONS = [1]
+
+
+class Role(enum.StrEnum):
+    LISTENER = "listener"
+    CONNECTOR = "connector"
+
+    @property
+    def other(self) -> "Role":
+        return Role.CONNECTOR if self is Role.LISTENER else Role.LISTENER
+
+
+class Standing(enum.Enum):
+    """What the kernel says of the other end."""
+
+    SAME_USER = enum.auto()
+    OTHER_USER = enum.auto()
+    UNKNOWN = enum.auto()  # TCP
+
+
+class Conversation(Protocol):
+    async def send(self, kind: str, /, **fields: object) -> None: ...
+    async def receive(self) -> Message: ...
+
+
+@dataclass(frozen=True)
+class Agreement:
+    peer: str
+    ruled_out: dict[str, str]  # transport: which end does not allow it
+    ring_bytes: int
+    max_message_bytes: int
+
+
+async def expect(conversation: Conversation, *kinds: str) -> Message:
+    message = await conversation.receive()
+    if message["type"] == "refuse":
+        error = AuthenticationError if message["error"] == "authentication" else ProtocolError
+        raise error(message["reason"])
+    if message["type"] not in kinds:
+        raise ProtocolError(f"the other end sent {message['type']!r} in place of {kinds[0]!r}")
+    return message
+
+
+async def admit(talk: Conversation, role: Role, options: Options, standing: Standing) -> None:
+    """Return only if each end trusts the other. The connector has to show itself first."""
+    nonces = await _greet(talk, role)
+
+    def mac(of: Role) -> str:
+        subject = f"shmtransport {of} {nonces[Role.CONNECTOR]} {nonces[Role.LISTENER]}"
+        return hmac.digest(options.authkey, subject.encode(), "sha256").hex() if options.authkey else ""
+
+    if role is Role.CONNECTOR:
+        await talk.send("proof", mac=mac(role))
+    shown = (await expect(talk, "proof"))["mac"]
+    if objection := _objection(role, options, standing, shown, mac(role.other)):
+        await _refuse(talk, AuthenticationError(objection))
+    if role is Role.LISTENER:
+        await talk.send("proof", mac=mac(role))
+
+
+async def _greet(talk: Conversation, role: Role) -> dict[Role, str]:
+    nonce = os.urandom(16).hex()
+    await talk.send("hello", versions=VERSIONS, nonce=nonce)
+    hello = await expect(talk, "hello")
+    if not any(version in hello["versions"] for version in VERSIONS):
+        raise ProtocolError(
+            f"this end speaks protocol versions {VERSIONS} and the other {hello['versions']}; "
+            "install the same release of shmtransport on both"
+        )
+    return {role: nonce, role.other: hello["nonce"]}
+
+
+def _objection(role: Role, options: Options, standing: Standing, shown: str, wanted: str) -> str:
+    fix = "give both ends the same authkey= or SHMTRANSPORT_AUTHKEY"
+    if standing is Standing.SAME_USER:
+        return ""
+    if options.authkey:
+        if hmac.compare_digest(shown.encode(), wanted.encode()):
+            return ""
+        has = "a different authkey" if shown else "no authkey"
+        return f"the {role} has an authkey, and the {role.other} has {has}; {fix}"
+    # Over TCP, a connector with no key has no way to check whom it dialled.
+    if options.insecure or (role is Role.CONNECTOR and standing is Standing.UNKNOWN):
+        return ""
+    return f"the {role} has no authkey, and the {role.other} is another user; {fix}"
+
+
+async def _refuse(talk: Conversation, error: AuthenticationError) -> NoReturn:
+    try:
+        await talk.send("refuse", error="authentication", reason=str(error))
+    finally:
+        raise error
+
+
+async def agree(talk: Conversation, role: Role, options: Options) -> Agreement:
+    async def state_terms() -> None:
+        await talk.send(
+            "terms",
+            transports=options.transports,
+            ring_bytes=options.ring_bytes or 0,
+            max_message_bytes=options.max_message_bytes,
+            process=f"pid {os.getpid()} on {os.uname().nodename!r}",
+        )
+
+    # In turn, so that a connector's refusal is read before anything is written to it.
+    if role is Role.CONNECTOR:
+        await state_terms()
+    terms = await expect(talk, "terms")
+    if role is Role.LISTENER:
+        await state_terms()
+
+    ring_bytes, limit = terms["ring_bytes"], terms["max_message_bytes"]
+    if (ring_bytes and ring_bytes not in RING_BYTES_RANGE) or limit not in MESSAGE_BYTES_RANGE:
+        raise ProtocolError("the other end asked for sizes that are out of range")
+
+    allowed = {role: options.transports, role.other: terms["transports"]}
+    ruled_out = {}
+    for transport in TRANSPORTS:
+        if ends := [end for end in Role if transport not in allowed[end]]:
+            ruled_out[transport] = " and the ".join(ends)
+    return Agreement(
+        peer=terms["process"],
+        ruled_out=ruled_out,
+        ring_bytes=min(filter(None, (ring_bytes, options.ring_bytes)), default=DEFAULT_RING_BYTES),
+        max_message_bytes=min(limit, options.max_message_bytes),
+    )

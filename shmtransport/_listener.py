@@ -1,0 +1,92 @@
+"""Waiting for connections."""
+
+import os
+import weakref
+from collections.abc import Iterable
+from typing import Self
+
+from shmtransport._address import TcpAddress, parse_address
+from shmtransport._errors import ClosedError
+from shmtransport._options import Deadline, Options, make_options
+from shmtransport._pipe import Pipe
+from shmtransport._reception import Reception
+from shmtransport._server_socket import ServerSocket
+
+
+class Listener:
+    """An address that others connect to, from `listen`. Clients are set up in the background."""
+
+    def __init__(self, server: ServerSocket, options: Options) -> None:
+        self._address = str(server.address)
+        self._owner = os.getpid()
+        self._reception = Reception(server, options)
+        self._finalizer = weakref.finalize(self, _close, self._reception, self._owner)
+
+    @property
+    def address(self) -> str:
+        """What `connect` takes, with the real port if 0 was asked for."""
+        return self._address
+
+    def accept(self, timeout: float | None = None) -> Pipe:
+        """Return the next pipe. A client whose set-up fails is logged, and passed over."""
+        if os.getpid() != self._owner:
+            raise ClosedError(
+                f"the listener on {self.address} belongs to the process that forked this one"
+            )
+        deadline, reception = Deadline(timeout), self._reception
+        with reception.changed:
+            while not reception.closed:
+                if reception.ready:
+                    return reception.ready.popleft()
+                if deadline.passed:
+                    trouble = reception.last_trouble and f"; earlier, {reception.last_trouble}"
+                    raise TimeoutError(f"timed out: nobody connected to {self.address}{trouble}")
+                reception.changed.wait(deadline.left(at_most=0.1))
+        raise ClosedError(f"the listener on {self.address} is closed")
+
+    def close(self) -> None:
+        """Stop listening, and close the pipes that were not accepted. The others go on."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<shmtransport.Listener on {self.address}>"
+
+
+def _close(reception: Reception, owner: int) -> None:
+    if os.getpid() == owner:
+        reception.close()
+
+
+def listen(
+    address: str,
+    *,
+    transports: Iterable[str] | None = None,
+    authkey: bytes | None = None,
+    insecure: bool = False,
+    ring_bytes: int | None = None,
+    max_message_bytes: int | None = None,
+) -> Listener:
+    """Listen on unix:///path, unix://@name or tcp://host:port."""
+    place = parse_address(address)
+    options = make_options(transports, authkey, insecure, ring_bytes, max_message_bytes)
+    admits_strangers = bool(options.authkey or options.insecure)
+    if isinstance(place, TcpAddress) and not admits_strangers:
+        raise ValueError(
+            "a TCP listener needs authkey= or SHMTRANSPORT_AUTHKEY, because whoever connects can "
+            "run code through recv_object; pass insecure=True to let anyone in"
+        )
+    try:
+        server = ServerSocket(place, open_to_all_users=admits_strangers)
+    except OSError as error:
+        raise type(error)(error.errno, f"cannot listen on {place}: {error.strerror}") from None
+    try:
+        return Listener(server, options)
+    except BaseException:
+        server.close()
+        raise

@@ -1,0 +1,71 @@
+"""From a connected socket to a pipe: try each candidate, and keep the first that works."""
+
+import contextlib
+import socket
+from collections.abc import Callable
+
+from shmtransport import _segments
+from shmtransport._errors import NoTransportError
+from shmtransport._exchange import Exchange
+from shmtransport._handshake import Agreement, Role, admit, agree, expect
+from shmtransport._options import Options
+from shmtransport._pipe import Pipe
+from shmtransport._selection import TRANSPORTS, Attempt, Selection, UnavailableError
+from shmtransport._sockets import standing_of
+from shmtransport._transports import CANDIDATES
+from shmtransport._transports.base import Link, Meeting
+from shmtransport._transports.sockets import find_unix_route
+
+
+async def negotiate(
+    sock: socket.socket, role: Role, options: Options, on_admitted: Callable[[], None] = lambda: None
+) -> Pipe:
+    """Return a pipe to the other end of `sock`, which this closes unless the pipe takes it."""
+    with contextlib.ExitStack() as cleanup:
+        exchange = Exchange(cleanup.enter_context(sock))
+        await admit(exchange, role, options, standing_of(sock))
+        on_admitted()
+        agreement = await agree(exchange, role, options)
+        _segments.reclaim_orphans()
+        meeting = await _meet(exchange, role, agreement, cleanup)
+        link, selection = await _select(meeting, agreement)
+        if link.mapping:
+            cleanup.callback(link.mapping.close)
+
+        # The listener has the last word, and then neither end writes. So an end that sends and is
+        # killed at once cannot make the other end's set-up fail, and its message arrives.
+        if role is Role.LISTENER:
+            await link.exchange.send("done")
+        else:
+            await expect(link.exchange, "done")
+        return Pipe(link, selection, agreement)
+
+
+async def _meet(
+    dialled: Exchange, role: Role, agreement: Agreement, cleanup: contextlib.ExitStack
+) -> Meeting:
+    if dialled.sock.family == socket.AF_UNIX:
+        return Meeting(role, agreement.ring_bytes, tcp=None, unix=dialled)
+    unix, why_not = None, ""
+    if set(TRANSPORTS) - set(agreement.ruled_out) - {"tcp"}:
+        try:
+            unix = await find_unix_route(dialled, role, cleanup)
+        except UnavailableError as error:
+            why_not = str(error)
+    return Meeting(role, agreement.ring_bytes, dialled, unix, why_not)
+
+
+async def _select(meeting: Meeting, agreement: Agreement) -> tuple[Link, Selection]:
+    attempts = []
+    for transport in TRANSPORTS:
+        if ends := agreement.ruled_out.get(transport):
+            reason = f"left out by the {ends}; add it to transports= or SHMTRANSPORT_TRANSPORTS"
+        else:
+            try:
+                link = await CANDIDATES[transport](meeting)
+                return link, Selection([*attempts, Attempt(transport, True, link.description)])
+            except UnavailableError as error:
+                reason = str(error)
+        attempts.append(Attempt(transport, False, reason))
+    selection = Selection(attempts)
+    raise NoTransportError(f"no transport works with {agreement.peer}:\n{selection}", selection)

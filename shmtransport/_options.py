@@ -1,0 +1,88 @@
+"""The arguments that `listen` and `connect` share, checked and with their defaults."""
+
+import math
+import operator
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from shmtransport._selection import TRANSPORTS
+
+DEFAULT_RING_BYTES = 1 << 20
+DEFAULT_MAX_MESSAGE_BYTES = 16 << 30
+RING_BYTES_RANGE = range(1 << 10, (1 << 30) + 1)
+MESSAGE_BYTES_RANGE = range(1 << 63)
+
+
+@dataclass(frozen=True)
+class Options:
+    transports: tuple[str, ...]
+    authkey: bytes | None = field(repr=False)
+    insecure: bool
+    ring_bytes: int | None
+    max_message_bytes: int
+
+
+def make_options(
+    transports: Iterable[str] | None = None,
+    authkey: bytes | None = None,
+    insecure: bool = False,
+    ring_bytes: int | None = None,
+    max_message_bytes: int | None = None,
+) -> Options:
+    if ring_bytes is not None:
+        ring_bytes = _within("ring_bytes", ring_bytes, RING_BYTES_RANGE)
+    if max_message_bytes is None:
+        max_message_bytes = DEFAULT_MAX_MESSAGE_BYTES
+    limit = _within("max_message_bytes", max_message_bytes, MESSAGE_BYTES_RANGE)
+    return Options(_transports(transports), _authkey(authkey), insecure, ring_bytes, limit)
+
+
+def _within(name: str, value: int, allowed: range) -> int:
+    try:
+        value = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number of bytes, not {value!r}") from None
+    if value not in allowed:
+        raise ValueError(f"{name} must be from {allowed[0]} to {allowed[-1]}, not {value}")
+    return value
+
+
+def _transports(given: Iterable[str] | None) -> tuple[str, ...]:
+    source = "transports"
+    if given is None:
+        source = "SHMTRANSPORT_TRANSPORTS"
+        given = os.environ.get(source, "").replace(",", " ").split() or TRANSPORTS
+    elif isinstance(given, str):
+        raise TypeError(f"transports must be a list of names, such as [{given!r}]")
+    names = tuple(given)
+    if not names or not set(names) <= set(TRANSPORTS):
+        raise ValueError(f"{source} must name some of {', '.join(TRANSPORTS)}, not {list(names)}")
+    return tuple(name for name in TRANSPORTS if name in names)
+
+
+def _authkey(given: bytes | None) -> bytes | None:
+    if given is None:
+        return os.environb.get(b"SHMTRANSPORT_AUTHKEY") or None
+    if not isinstance(given, bytes | bytearray):
+        raise TypeError(f"authkey must be bytes, not {type(given).__name__}")
+    if not given:
+        raise ValueError("authkey must not be empty")
+    return bytes(given)
+
+
+class Deadline:
+    """When a timeout, in seconds or None, runs out."""
+
+    def __init__(self, timeout: float | None) -> None:
+        if timeout is not None and math.isnan(timeout):
+            raise ValueError("timeout must be None or a number of seconds, not NaN")
+        self._at = math.inf if timeout is None else time.monotonic() + timeout
+
+    @property
+    def passed(self) -> bool:
+        return time.monotonic() >= self._at
+
+    def left(self, at_most: float) -> float:
+        return max(0.0, min(at_most, self._at - time.monotonic()))

@@ -1,0 +1,124 @@
+"""One end of a connection. Sending and receiving are the C core's own methods."""
+
+import contextlib
+from typing import Any, NamedTuple, NoReturn, Self
+
+from shmtransport import _errors, _native, _objects
+from shmtransport._handshake import Agreement
+from shmtransport._selection import Selection
+from shmtransport._sockets import no_fork
+from shmtransport._transports.base import Link
+
+_CLOSE_SECONDS = 30.0
+_CLOSE_SECONDS_ON_ERROR = 1.0
+
+_FAILURES: dict[str, tuple[type[Exception], str]] = {
+    "peer-closed": (_errors.PeerClosedError, "{peer} closed the pipe"),
+    "peer-died": (_errors.PeerDiedError, "{peer} died, or was cut off, without closing the pipe"),
+    "peer-silent": (
+        _errors.PeerDiedError,
+        f"the host of {{peer}} has not answered for {_native.SILENCE_SECONDS} s",
+    ),
+    "unread": (_errors.PeerDiedError, "{peer} died before it had received every message"),
+    "corrupt": (
+        _errors.ProtocolError,
+        "the pipe to {peer} is corrupt: something else wrote to its memory or its socket",
+    ),
+    "closed": (_errors.ClosedError, "the pipe to {peer} is closed"),
+    "forked": (
+        _errors.ClosedError,
+        "the pipe to {peer} belongs to the process that forked this one; connect again here",
+    ),
+    "busy-sending": (_errors.BusyError, "another call is sending on the pipe to {peer}"),
+    "busy-receiving": (_errors.BusyError, "another call is receiving on the pipe to {peer}"),
+    "too-large": (
+        _errors.MessageTooLargeError,
+        "a message of {amount} bytes is above the limit of {limit} that was agreed with {peer}; "
+        "raise max_message_bytes on both ends",
+    ),
+    "send-timeout": (TimeoutError, "timed out: {peer} did not take a message of {amount} bytes"),
+    "receive-timeout": (TimeoutError, "timed out: no whole message came from {peer}"),
+    "close-timeout": (
+        TimeoutError,
+        "timed out: {peer} has not taken every message, and the rest may be lost",
+    ),
+}
+
+
+class Stats(NamedTuple):
+    messages_sent: int
+    bytes_sent: int
+    messages_received: int
+    bytes_received: int
+
+
+class Pipe(_native.Endpoint):
+    """A duplex pipe of whole messages, from `connect` or `Listener.accept`.
+
+    One thread may send while another receives.
+    """
+
+    def __init__(self, link: Link, selection: Selection, agreement: Agreement) -> None:
+        self._selection = selection
+        self._agreement = agreement
+        self._ring_bytes = link.ring_bytes
+        with no_fork:
+            super().__init__(link.exchange.sock, link.mapping, agreement.max_message_bytes)
+
+    @property
+    def transport(self) -> str:
+        return self._selection[-1].transport
+
+    @property
+    def selection(self) -> Selection:
+        """The candidates in the order tried, each with `transport`, `ok` and `reason`."""
+        return self._selection
+
+    @property
+    def ring_bytes(self) -> int | None:
+        """The size of the ring in each direction, or None on a socket."""
+        return self._ring_bytes
+
+    @property
+    def stats(self) -> Stats:
+        return Stats(*self._counters())
+
+    def send_object(self, obj: object, timeout: float | None = None) -> None:
+        """Send a picklable object. Arrays and CPU tensors go straight from their own memory."""
+        self._send_parts(_objects.dump(obj), timeout)
+
+    def recv_object(self, timeout: float | None = None) -> Any:
+        """Return the next object. One that fails to unpickle is used up, and the pipe goes on."""
+        return _objects.load(memoryview(self._recv_block(timeout)))
+
+    def close(self, timeout: float | None = _CLOSE_SECONDS) -> None:
+        """Close this end, and raise if that may lose a message that was sent.
+
+        Only tcp has to wait, until the other host has everything.
+        """
+        self._close(timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            self.close()
+        else:  # the error on its way out says more, and Ctrl-C should not be kept waiting
+            with contextlib.suppress(_errors.TransportError, TimeoutError):
+                self.close(_CLOSE_SECONDS_ON_ERROR)
+
+    def __repr__(self) -> str:
+        return f"<shmtransport.Pipe to {self._agreement.peer} over {self.transport}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a pipe cannot be pickled or copied; pass the address, and connect there")
+
+    def _failure(self, problem: str, amount: int) -> Exception:
+        """Word an error for the C core."""
+        if problem == "buffer-too-small":
+            message = f"the next message needs a buffer of {amount} bytes"
+            return _errors.BufferTooSmallError(message, amount)
+        kind, template = _FAILURES[problem]
+        peer = f"{self._agreement.peer} ({self.transport})"
+        return kind(template.format(peer=peer, amount=amount, limit=self._agreement.max_message_bytes))

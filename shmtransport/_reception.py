@@ -1,0 +1,151 @@
+"""The thread that sets up a listener's connections, all at once, so that none holds up another."""
+
+import collections
+import contextlib
+import logging
+import resource
+import select
+import signal
+import socket
+import threading
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from shmtransport._errors import TransportError
+from shmtransport._exchange import Wait
+from shmtransport._handshake import Role
+from shmtransport._negotiation import negotiate
+from shmtransport._options import Options
+from shmtransport._pipe import Pipe
+from shmtransport._server_socket import ServerSocket
+from shmtransport._sockets import accept_socket
+
+SET_UP_SECONDS = 60.0
+_MOST_UNACCEPTED = 4096
+# When descriptors run short, a stranger that has had this long makes way for the next client.
+_STRANGER_SECONDS = 1.0
+_PAUSE_SECONDS = 0.05
+
+_log = logging.getLogger("shmtransport")
+
+
+class _Visitor:
+    def __init__(self, sock: socket.socket, options: Options) -> None:
+        self.arrived = time.monotonic()
+        self.admitted = False
+        self.steps: Coroutine[Any, None, Pipe] = negotiate(sock, Role.LISTENER, options, self._admit)
+
+    def _admit(self) -> None:
+        self.admitted = True
+
+
+class Reception:
+    def __init__(self, server: ServerSocket, options: Options) -> None:
+        self.changed = threading.Condition()
+        self.ready: collections.deque[Pipe] = collections.deque()
+        self.closed = False
+        self.last_trouble = ""
+        self._server = server
+        self._options = options
+        self._poller = select.poll()
+        self._visitors: dict[int, _Visitor] = {}  # by the descriptor that each waits on
+        self._paused_until = 0.0
+        self._thread = threading.Thread(target=self._run, name="shmtransport-listener", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._announce_closed()
+        with contextlib.suppress(OSError):
+            self._server.sock.shutdown(socket.SHUT_RDWR)  # wakes the thread
+        if threading.current_thread() is not self._thread:  # the garbage collector may run there
+            self._thread.join()
+
+    def _announce_closed(self) -> None:
+        with self.changed:
+            self.closed = True
+            self.changed.notify_all()
+
+    def _run(self) -> None:
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            while not self.closed:
+                self._serve()
+        finally:
+            self._announce_closed()
+            self._server.close()
+            for visitor in self._visitors.values():
+                visitor.steps.close()
+            with self.changed:
+                self.ready.clear()  # dropping a pipe closes it
+
+    def _serve(self) -> None:
+        server = self._server.sock.fileno()
+        paused = time.monotonic() < self._paused_until
+        self._poller.register(server, 0 if paused else select.POLLIN)
+        seconds = _PAUSE_SECONDS if paused else 1.0 if self._visitors else None
+        try:
+            events = dict(self._poller.poll(seconds and 1000 * seconds))
+        except OSError as error:
+            self._note(f"cannot wait for clients ({error.strerror})")
+            time.sleep(_PAUSE_SECONDS)
+            return
+        # Taken out first, because a visitor that leaves frees its descriptor's number for another.
+        for visitor in [self._take(descriptor) for descriptor in events.keys() - {server}]:
+            self._advance(visitor)
+        if server in events and not self.closed:
+            self._accept_waiting()
+        self._send_away(older_than=SET_UP_SECONDS, admitted_too=True)
+
+    def _take(self, descriptor: int) -> _Visitor:
+        self._poller.unregister(descriptor)
+        return self._visitors.pop(descriptor)
+
+    def _accept_waiting(self) -> None:
+        most_visitors = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_UNACCEPTED)
+        arrivals = []
+        try:
+            while (
+                len(self._visitors) + len(arrivals) < most_visitors
+                and len(self.ready) < _MOST_UNACCEPTED
+            ):
+                arrivals.append(accept_socket(self._server.sock))
+            self._make_way()
+        except (BlockingIOError, ConnectionAbortedError):
+            pass
+        except OSError as error:
+            self._note(f"cannot accept ({error.strerror}); check ulimit -n")
+            self._make_way()
+        for sock in arrivals:
+            self._advance(_Visitor(sock, self._options))
+
+    def _make_way(self) -> None:
+        self._send_away(older_than=_STRANGER_SECONDS, admitted_too=False)
+        self._paused_until = time.monotonic() + _PAUSE_SECONDS
+
+    def _send_away(self, older_than: float, *, admitted_too: bool) -> None:
+        cutoff = time.monotonic() - older_than
+        for descriptor, visitor in list(self._visitors.items()):
+            if visitor.arrived < cutoff and (admitted_too or not visitor.admitted):
+                self._take(descriptor).steps.close()
+                self._note("a client did not finish its set-up", logging.DEBUG)
+
+    def _advance(self, visitor: _Visitor) -> None:
+        try:
+            wait: Wait = visitor.steps.send(None)
+        except StopIteration as end:
+            with self.changed:
+                self.ready.append(end.value)
+                self.changed.notify()
+        except ConnectionError:  # health checks do this all day
+            self._note("a client hung up during its set-up", logging.DEBUG)
+        except (TransportError, OSError, MemoryError) as error:
+            self._note(f"a client was turned away: {error}")
+        else:
+            self._visitors[wait.sock.fileno()] = visitor
+            self._poller.register(wait.sock, wait.events)
+
+    def _note(self, trouble: str, level: int = logging.WARNING) -> None:
+        if trouble != self.last_trouble:
+            _log.log(level, "%s: %s", self._server.address, trouble)
+        self.last_trouble = trouble

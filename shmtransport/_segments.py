@@ -1,0 +1,190 @@
+"""Shared memory whose every page is reserved, so that touching it never raises SIGBUS."""
+
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+import re
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from shmtransport import _cgroup
+from shmtransport._selection import UnavailableError, format_bytes
+
+SHM_FOLDER = "/dev/shm"
+SHARE = 4  # a segment takes at most one part in this many of the room that is left
+SMALLEST_BYTES = max(8 << 10, mmap.PAGESIZE)
+
+_NAME = re.compile(r"shmtransport-[0-9a-f]{32}")
+_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+
+_MORE_SHM = "raise --shm-size, or free some of it"
+_MORE_MEMORY = "raise the container's --memory"
+_MORE_DESCRIPTORS = "raise the limit on open files (ulimit -n, --ulimit nofile)"
+_FIXES = {
+    errno.EMFILE: _MORE_DESCRIPTORS,
+    errno.ENFILE: "raise the system's limit on open files (fs.file-max)",
+    errno.ETOOMANYREFS: _MORE_DESCRIPTORS,
+    errno.EFBIG: "raise the limit on file size (ulimit -f, --ulimit fsize)",
+    errno.ENOMEM: "raise the limits on memory and mappings (ulimit -v, vm.max_map_count)",
+    errno.EAGAIN: "raise the limit on threads (--pids-limit, ulimit -u)",
+    errno.ENOSPC: _MORE_SHM,
+    errno.EROFS: "mount /dev/shm read-write",
+    errno.EACCES: "give /dev/shm mode 1777, and run both ends as the same user",
+    errno.ENOENT: "mount a tmpfs on /dev/shm (--ipc private, not --ipc none)",
+}
+_NOT_SHARED = (
+    "the two ends do not share /dev/shm; on one host, start one container with --ipc shareable "
+    "and the other with --ipc container:NAME"
+)
+
+
+@contextlib.contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Turn a failed system call into the reason why a candidate lost."""
+    try:
+        yield
+    except OSError as error:
+        fix = _FIXES.get(error.errno or 0, "allow it in the sandbox or seccomp profile")
+        raise UnavailableError(f"cannot {action} ({error.strerror}); {fix}") from error
+
+
+@dataclass
+class Segment:
+    """An open, reserved file. It starts with a nonce, by which the other end knows it."""
+
+    descriptor: int
+    size: int = 0
+    nonce: str = ""
+    name: str = ""
+    shrunk_because: str = ""
+
+    def close_descriptor(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.name:
+            with contextlib.suppress(OSError):  # the other end may have been first
+                os.unlink(f"{SHM_FOLDER}/{self.name}")
+        self.close_descriptor()
+
+
+@contextlib.contextmanager
+def create_memfd(wanted: int) -> Iterator[Segment]:
+    with explained("call memfd_create"):
+        descriptor = os.memfd_create("shmtransport", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    with Segment(descriptor) as segment:
+        with explained("reserve a memfd"):
+            _reserve(segment, wanted, _cgroup_limits())
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+        yield segment
+
+
+@contextlib.contextmanager
+def create_posix(wanted: int, *, named: bool) -> Iterator[Segment]:
+    with explained(f"create a file in {SHM_FOLDER}"):
+        descriptor = os.open(SHM_FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600)
+    with Segment(descriptor) as segment:
+        with explained(f"reserve space in {SHM_FOLDER}"):
+            _reserve(segment, wanted, [*_shm_limits(descriptor), *_cgroup_limits()])
+        if named:
+            with explained(f"name a file in {SHM_FOLDER}"):
+                _publish(segment)
+        yield segment
+
+
+def _shm_limits(descriptor: int) -> list[tuple[int, str]]:
+    space = os.fstatvfs(descriptor)
+    free, total = space.f_bavail * space.f_frsize, space.f_blocks * space.f_frsize
+    why = f"{SHM_FOLDER} has {format_bytes(free)} free of {format_bytes(total)}; {_MORE_SHM}"
+    return [(free // SHARE, why)] if total else []  # a tmpfs of size 0 has no limit
+
+
+def _cgroup_limits() -> list[tuple[int, str]]:
+    limits = []
+    for free, limit in _cgroup.headrooms():
+        # Without this, many pipes would between them take all that the program needs to run.
+        kept_back = min(max(limit // 4, 8 << 20), 64 << 20)
+        why = (
+            f"the cgroup has {format_bytes(max(free, 0))} left of its memory limit of "
+            f"{format_bytes(limit)}; {_MORE_MEMORY}"
+        )
+        limits.append(((free - kept_back) // SHARE, why))
+    return limits
+
+
+def _reserve(segment: Segment, wanted: int, limits: list[tuple[int, str]]) -> None:
+    wanted += -wanted % mmap.PAGESIZE
+    smallest = min(wanted, SMALLEST_BYTES)
+    size, segment.shrunk_because = min([(wanted, ""), *limits])
+    if size < smallest:
+        raise UnavailableError(f"no room for a ring: {segment.shrunk_because}")
+    while True:
+        size -= size % mmap.PAGESIZE
+        try:
+            os.posix_fallocate(segment.descriptor, 0, size)
+            break
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG) or size == smallest:
+                raise
+            segment.shrunk_because = f"{error.strerror}; {_FIXES[error.errno]}"
+            size = max(size // 2, smallest)
+    segment.size, segment.nonce = size, os.urandom(16).hex()
+    os.pwrite(segment.descriptor, segment.nonce.encode(), 0)
+
+
+def _publish(segment: Segment) -> None:
+    """Lock first and name second: a named segment that is not locked is an orphan."""
+    fcntl.flock(segment.descriptor, fcntl.LOCK_SH)
+    name = f"shmtransport-{os.urandom(16).hex()}"
+    # Giving a dir_fd, which an absolute path then overrides, makes Python follow the link.
+    source = f"/proc/self/fd/{segment.descriptor}"
+    segment.name = name
+    os.link(source, f"{SHM_FOLDER}/{name}", src_dir_fd=segment.descriptor)
+
+
+def open_named(name: str) -> Segment:
+    if not _NAME.fullmatch(name):
+        raise UnavailableError(f"the other end offered {name!r}, which is not a segment's name")
+    with explained(f"open the other end's file in {SHM_FOLDER}"):
+        try:
+            return Segment(os.open(f"{SHM_FOLDER}/{name}", os.O_RDWR | os.O_NOFOLLOW), name=name)
+        except FileNotFoundError:
+            raise UnavailableError(_NOT_SHARED) from None
+
+
+def confirm(segment: Segment, size: int, nonce: str, *, sealed: bool) -> None:
+    """Check, before it is mapped, that this is the offered segment and that it cannot fault."""
+    with explained("inspect the other end's segment"):
+        status = os.fstat(segment.descriptor)
+        if not stat.S_ISREG(status.st_mode) or status.st_size != size:
+            problem = "does not have the size that it was said to have"
+        elif status.st_blocks * 512 < size:
+            problem = "has pages that are not reserved"
+        elif sealed and fcntl.fcntl(segment.descriptor, fcntl.F_GET_SEALS) & _SEALS != _SEALS:
+            problem = "is not sealed"
+        elif os.pread(segment.descriptor, 32, 0) != nonce.encode():
+            problem = "is not the one that it offered"
+        else:
+            return
+    raise UnavailableError(f"the other end's segment {problem}")
+
+
+def reclaim_orphans() -> None:
+    """Remove what a process of this user left when it was killed in mid-set-up."""
+    with contextlib.suppress(OSError):
+        for name in filter(_NAME.fullmatch, os.listdir(SHM_FOLDER)):
+            path = f"{SHM_FOLDER}/{name}"
+            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            with contextlib.suppress(OSError), Segment(os.open(path, flags)) as segment:
+                if os.fstat(segment.descriptor).st_uid == os.geteuid():
+                    fcntl.flock(segment.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    os.unlink(path)

@@ -1,0 +1,13 @@
+"""The candidates. Each is tried by both ends in step, and either works or gives a reason."""
+
+from collections.abc import Awaitable, Callable
+
+from shmtransport._transports import shm, sockets
+from shmtransport._transports.base import Link, Meeting
+
+CANDIDATES: dict[str, Callable[[Meeting], Awaitable[Link]]] = {
+    "shm-memfd": shm.try_memfd,
+    "shm-posix": shm.try_posix,
+    "uds": sockets.try_uds,
+    "tcp": sockets.try_tcp,
+}

@@ -1,0 +1,45 @@
+"""What a candidate is given, and what it gives back."""
+
+from dataclasses import dataclass
+
+from shmtransport._exchange import Exchange
+from shmtransport._handshake import Conversation, Role, expect
+from shmtransport._native import Mapping
+from shmtransport._selection import UnavailableError
+from shmtransport._wire import Message
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Two ends that trust each other, and the sockets between them."""
+
+    role: Role
+    ring_bytes: int
+    tcp: Exchange | None
+    unix: Exchange | None
+    why_no_unix: str = ""
+
+
+@dataclass(frozen=True)
+class Link:
+    """A candidate that works. With a mapping, the socket only carries wake-ups."""
+
+    exchange: Exchange
+    description: str
+    mapping: Mapping | None = None
+    ring_bytes: int | None = None
+
+
+async def hear(talk: Conversation, kind: str) -> Message:
+    """Return the other end's next step, or raise its reason for giving up."""
+    message = await expect(talk, kind, "unavailable")
+    if message["type"] == "unavailable":
+        raise UnavailableError(message["reason"])
+    return message
+
+
+async def give_up(talk: Conversation, role: Role, error: UnavailableError) -> UnavailableError:
+    """Tell the other end, so that both record the same reason."""
+    reason = f"{role}: {error}"
+    await talk.send("unavailable", reason=reason)
+    return UnavailableError(reason)
