@@ -1,0 +1,3 @@
+from shmharness.cli import main
+
+main()

@@ -1,0 +1,96 @@
+"""Runs the contenders in turn, round after round, so that a machine's moods touch them alike."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import shmtransport
+from shmharness.bench.cases import ICEORYX, MPI, OURS, Case
+from shmharness.errors import CannotRunError
+
+_MPIRUN = (
+    "mpirun --allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader "
+    "--mca oob_tcp_if_include lo -n"
+)
+_MEASUREMENT_TIMEOUT = 120
+
+
+@dataclass(frozen=True)
+class Measured:
+    case: Case
+    seconds: dict[str, list[float]]  # by contender, one for each round
+
+    def figure(self, contender: str) -> float:
+        return self.case.figure(statistics.median(self.seconds[contender]))
+
+    def ratios(self, peer: str) -> list[float]:
+        """How many times faster than the peer we were, in each round."""
+        pairs = zip(self.seconds[peer], self.seconds[OURS], strict=True)
+        return sorted(theirs / ours for theirs, ours in pairs)
+
+
+def missing_peers() -> dict[str, str]:
+    """The peers that are not installed, each with the way to get it."""
+    missing = {}
+    if not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py")):
+        missing[MPI] = "apt-get install openmpi-bin, and pip install mpi4py"
+    if not importlib.util.find_spec("iceoryx2"):
+        missing[ICEORYX] = "pip install iceoryx2"
+    return missing
+
+
+def run_cases(
+    cases: Sequence[Case], rounds: int, seconds: float, on_progress: Callable[[str], None]
+) -> list[Measured]:
+    missing = missing_peers()
+    results = [
+        Measured(case, {name: [] for name in case.contenders if name not in missing}) for case in cases
+    ]
+    for number in range(rounds):
+        for result in results:
+            names = list(result.seconds)
+            for name in names[::-1] if number % 2 else names:
+                on_progress(f"round {number + 1} of {rounds}: {result.case.name}, {name}")
+                result.seconds[name].append(_measure(name, result.case, seconds))
+    return results
+
+
+def _measure(contender: str, case: Case, seconds: float) -> float:
+    with tempfile.TemporaryDirectory(prefix="bench") as folder, contextlib.ExitStack() as running:
+        rank = [sys.executable, "-m", "shmharness.bench.rank", contender, case.name, folder, str(seconds)]
+        if contender == MPI:
+            commands = [[*_MPIRUN.split(), str(case.ranks), *rank]]
+        else:
+            commands = [[*rank, str(number)] for number in range(case.ranks)]
+        processes = []
+        for command in commands:
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+            processes.append(running.enter_context(process))
+            running.callback(process.terminate)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            output = processes[0].communicate(timeout=_MEASUREMENT_TIMEOUT + seconds)[0]
+            if not any(process.wait(_MEASUREMENT_TIMEOUT) for process in processes):
+                return float(output.split()[-1])
+        raise CannotRunError(f"{contender} did not finish the case {case.name!r}")
+
+
+def idle_percent(seconds: float) -> float:
+    """The share of one CPU that this process takes while it waits in `recv`."""
+    address = f"unix://@shmharness-idle-{os.urandom(8).hex()}"
+    with (
+        shmtransport.listen(address, transports=["shm-memfd"]) as listener,
+        shmtransport.connect(address),
+        listener.accept() as receiver,
+    ):
+        before = time.process_time()
+        with contextlib.suppress(TimeoutError):
+            receiver.recv(timeout=seconds)
+        return 100 * (time.process_time() - before) / seconds

@@ -1,0 +1,36 @@
+"""The `shmharness` command. Each subcommand imports what it needs when it runs, to start quickly."""
+
+import signal
+import sys
+
+import click
+
+from shmharness.cli.bench import bench
+from shmharness.errors import CannotRunError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="shmtransport")
+def shmharness() -> None:
+    """Test shared memory in real containers.
+
+    Exit status: 0 if all is well, 1 for a failure or an unknown, 2 if it could not run.
+    """
+
+
+shmharness.add_command(bench)
+
+
+def main() -> None:
+    # A cancelled CI job or a closed terminal must clean up as Ctrl-C does.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        sys.exit(shmharness(prog_name="shmharness", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+    except (CannotRunError, OSError) as error:
+        click.echo(f"shmharness: {error}", err=True)
+    except click.Abort:
+        click.echo("shmharness: interrupted", err=True)
+    sys.exit(2)

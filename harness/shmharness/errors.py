@@ -1,0 +1,2 @@
+class CannotRunError(Exception):
+    """Bad input, or something missing. The command prints the message and exits with 2."""
