@@ -72,7 +72,9 @@ class Exchange:
         room = 0 if self._descriptors is None else socket.CMSG_LEN(4)
         while True:
             try:
-                piece, extras, _, _ = self.sock.recvmsg(decoder.missing, room, socket.MSG_CMSG_CLOEXEC)
+                piece, extras, _, _ = self.sock.recvmsg(
+                    decoder.missing, room, socket.MSG_CMSG_CLOEXEC
+                )
             except BlockingIOError:
                 await Wait(self.sock, select.POLLIN)
                 continue

@@ -65,7 +65,11 @@ async def admit(talk: Conversation, role: Role, options: Options, standing: Stan
 
     def mac(of: Role) -> str:
         subject = f"shmtransport {of} {nonces[Role.CONNECTOR]} {nonces[Role.LISTENER]}"
-        return hmac.digest(options.authkey, subject.encode(), "sha256").hex() if options.authkey else ""
+        return (
+            hmac.digest(options.authkey, subject.encode(), "sha256").hex()
+            if options.authkey
+            else ""
+        )
 
     if role is Role.CONNECTOR:
         await talk.send("proof", mac=mac(role))

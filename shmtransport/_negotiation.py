@@ -18,7 +18,10 @@ from shmtransport._transports.sockets import find_unix_route
 
 
 async def negotiate(
-    sock: socket.socket, role: Role, options: Options, on_admitted: Callable[[], None] = lambda: None
+    sock: socket.socket,
+    role: Role,
+    options: Options,
+    on_admitted: Callable[[], None] = lambda: None,
 ) -> Pipe:
     """Return a pipe to the other end of `sock`, which this closes unless the pipe takes it."""
     with contextlib.ExitStack() as cleanup:

@@ -63,7 +63,12 @@ class Pipe(_native.Endpoint):
         self._agreement = agreement
         self._ring_bytes = link.ring_bytes
         with no_fork:
-            super().__init__(link.exchange.sock, link.mapping, agreement.max_message_bytes)
+            super().__init__(
+                link.exchange.sock,
+                self.transport == "tcp",
+                link.mapping,
+                agreement.max_message_bytes,
+            )
 
     @property
     def transport(self) -> str:
@@ -121,4 +126,6 @@ class Pipe(_native.Endpoint):
             return _errors.BufferTooSmallError(message, amount)
         kind, template = _FAILURES[problem]
         peer = f"{self._agreement.peer} ({self.transport})"
-        return kind(template.format(peer=peer, amount=amount, limit=self._agreement.max_message_bytes))
+        return kind(
+            template.format(peer=peer, amount=amount, limit=self._agreement.max_message_bytes)
+        )

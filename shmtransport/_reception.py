@@ -34,7 +34,9 @@ class _Visitor:
     def __init__(self, sock: socket.socket, options: Options) -> None:
         self.arrived = time.monotonic()
         self.admitted = False
-        self.steps: Coroutine[Any, None, Pipe] = negotiate(sock, Role.LISTENER, options, self._admit)
+        self.steps: Coroutine[Any, None, Pipe] = negotiate(
+            sock, Role.LISTENER, options, self._admit
+        )
 
     def _admit(self) -> None:
         self.admitted = True

@@ -8,6 +8,7 @@ import weakref
 from pathlib import Path
 
 from shmtransport._handshake import Standing
+from shmtransport._native import prepare_tcp
 
 # Held while a descriptor is between owners, so that no fork falls into the gap.
 no_fork = threading.RLock()
@@ -39,7 +40,7 @@ def _adopt(sock: socket.socket) -> socket.socket:
     try:
         sock.setblocking(False)
         if sock.family != socket.AF_UNIX:
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            prepare_tcp(sock)
     except BaseException:
         sock.close()
         raise

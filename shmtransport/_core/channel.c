@@ -55,7 +55,8 @@ shmt_status shmt_receive(shmt_channel *channel, void *buffer) {
 }
 
 static int poll_for(shmt_channel *channel, int operation, int descriptor, uint32_t events) {
-    return epoll_ctl(channel->poller, operation, descriptor, &(struct epoll_event){.events = events});
+    return epoll_ctl(channel->poller, operation, descriptor,
+                     &(struct epoll_event){.events = events});
 }
 
 int shmt_descriptor(shmt_channel *channel) {

@@ -7,19 +7,20 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
+#include "copy.h"
 #include "parts.h"
 #include "ring_layout.h"
 #include "wait.h"
 
-/* Large messages go in records of this size, so that the reader copies while the writer does. */
 #define RECORD_BYTES (32 * 1024)
+#define SPLIT_FROM_BYTES (3 * 1024)
 
 /* One end's private view of one ring. The sending and the receiving thread each have their own. */
 typedef struct {
     alignas(SHMT_APART) char *memory;
-    uint64_t position; /* bytes ever passed */
-    uint64_t offset;   /* position % capacity */
-    uint32_t number;   /* of the next record */
+    uint64_t position;                        /* bytes ever passed */
+    uint64_t offset;                          /* position % capacity */
+    uint32_t number;                          /* of the next record */
     uint32_t futex_ticket, socket_ticket;     /* the last ones that we issued */
     uint32_t futex_answered, socket_answered; /* the peer's last ones that we answered */
     shmt_patience patience;
@@ -37,6 +38,7 @@ typedef struct {
     uint64_t committed;     /* where the last whole message ends */
     uint64_t seen_consumed; /* the peer's counter, when last read */
     uint64_t wanted;        /* the room that the blocked send needs */
+    shmt_copier copier;
 } ring;
 
 static shmt_record *current_record(const lane *at) {
@@ -90,7 +92,7 @@ static bool fits(const ring *self) {
 
 static bool has_room(ring *self) {
     if (fits(self)) return true;
-    uint64_t consumed = atomic_load(&self->theirs->consumed);
+    uint64_t consumed = shmt_unscramble(atomic_load(&self->theirs->consumed));
     if (consumed < self->seen_consumed || consumed > self->out.position)
         give_up(self);
     else
@@ -101,19 +103,29 @@ static bool has_room(ring *self) {
 static void write_record(ring *self, shmt_cursor *source, uint64_t payload, uint64_t length) {
     lane *out = &self->out;
     shmt_record *record = current_record(out);
-    uint64_t tag = shmt_tag(out->number, self->sent ? SHMT_LATER_RECORD : SHMT_FIRST_RECORD, payload);
+    uint64_t tag =
+        shmt_tag(out->number, self->sent ? SHMT_LATER_RECORD : SHMT_FIRST_RECORD, payload);
 
+    /* Stores take their cache lines from the reader one after another; these go together. */
+    shmt_prefetch_to_write((char *)record);
+    shmt_prefetch_to_write((char *)record + SHMT_SLOT);
     advance(self, out, shmt_record_bytes(payload));
     atomic_store_explicit(&current_record(out)->tag, 0, memory_order_relaxed);
     for (uint64_t copied = 0; copied < payload;) {
         shmt_part piece = shmt_cursor_take(source, payload - copied);
-        memcpy(record->payload + copied, piece.data, piece.length);
+        shmt_copy(&self->copier, record->payload + copied, piece.data, piece.length);
         copied += piece.length;
     }
     atomic_store_explicit(&record->message_bytes, length, memory_order_relaxed);
     atomic_store_explicit(&record->tag, tag, memory_order_release);
-    atomic_store(&self->mine->produced, out->position);
+    atomic_store(&self->mine->produced, shmt_scramble(out->position));
     answer_requests(self, out, SHMT_DATA);
+}
+
+/* Several records to a message let the reader copy while the writer still does. */
+static uint64_t record_span(const ring *self, uint64_t length) {
+    uint64_t share = length < SPLIT_FROM_BYTES ? length : (length + 1) / 2;
+    return shmt_min(shmt_record_bytes(share), self->largest_record);
 }
 
 static uint64_t work_per_call(const ring *self) { return SHMT_WORK_PER_CALL + self->capacity; }
@@ -125,7 +137,7 @@ static shmt_status ring_send(shmt_channel *channel, const shmt_part *parts, uint
     do {
         shmt_status status = peer_status(self);
         if (status != SHMT_OK) return status;
-        uint64_t span = shmt_min(self->largest_record, self->capacity - self->out.offset);
+        uint64_t span = shmt_min(record_span(self, length), self->capacity - self->out.offset);
         uint64_t payload = shmt_min(length - self->sent, span - sizeof(shmt_record));
         self->wanted = shmt_record_bytes(payload);
         if (self->sent >= pause_at || !has_room(self)) return SHMT_AGAIN;
@@ -148,8 +160,10 @@ static uint64_t current_tag(ring *self) {
 /* A wiped tag or counter looks like an empty or a full ring, and both ends would wait for ever. */
 static bool reader_is_stuck(ring *self) {
     uint64_t position = self->in.position;
-    return (atomic_load(&self->theirs->produced) > position && !current_tag(self)) ||
-           atomic_load_explicit(&self->mine->consumed, memory_order_relaxed) != position;
+    return (shmt_unscramble(atomic_load(&self->theirs->produced)) > position &&
+            !current_tag(self)) ||
+           atomic_load_explicit(&self->mine->consumed, memory_order_relaxed) !=
+               shmt_scramble(position);
 }
 
 static shmt_status next_tag(ring *self, uint64_t *tag) {
@@ -201,7 +215,7 @@ static shmt_status ring_receive(shmt_channel *channel, char *buffer) {
         if (payload) memcpy(buffer + *received, current_record(in)->payload, payload);
         *received += payload;
         advance(self, in, bytes);
-        atomic_store(&self->mine->consumed, in->position);
+        atomic_store(&self->mine->consumed, shmt_scramble(in->position));
         answer_requests(self, in, SHMT_SPACE);
     } while (*received < length);
     return SHMT_OK;
@@ -209,7 +223,11 @@ static shmt_status ring_receive(shmt_channel *channel, char *buffer) {
 
 /* Waiting. */
 
-static bool has_record(void *self) { return current_tag(self); }
+static bool has_record(void *self) {
+    __builtin_prefetch((char *)current_record(&((ring *)self)->in) + SHMT_SLOT);
+    return current_tag(self);
+}
+
 static bool can_read(void *self) { return current_tag(self) || peer_status(self) != SHMT_OK; }
 static bool can_write(void *self) { return has_room(self) || peer_status(self) != SHMT_OK; }
 
@@ -261,7 +279,9 @@ static uint32_t ring_request_wakeup(shmt_channel *channel, unsigned interests) {
     return EPOLLIN;
 }
 
-static bool ring_peer_lost(shmt_channel *channel) { return peer_status((ring *)channel) != SHMT_OK; }
+static bool ring_peer_lost(shmt_channel *channel) {
+    return peer_status((ring *)channel) != SHMT_OK;
+}
 
 /* Opening and closing. */
 
@@ -272,7 +292,7 @@ static shmt_status ring_finish(shmt_channel *channel, bool last_try) {
     if (status != SHMT_CORRUPT) atomic_store(&self->mine->life.word, SHMT_LIFE_CLOSED);
     answer_requests(self, &self->out, SHMT_DATA);
     answer_requests(self, &self->in, SHMT_SPACE);
-    bool unread = atomic_load(&self->theirs->consumed) < self->committed;
+    bool unread = shmt_unscramble(atomic_load(&self->theirs->consumed)) < self->committed;
     return unread && status != SHMT_PEER_CLOSED ? status : SHMT_OK;
 }
 

@@ -38,6 +38,11 @@ typedef struct {
     shmt_side sides[2];
 } shmt_ring_header;
 
+/* The two counters are stored times an odd number, so that a scribble on even one bit gives a
+ * value that is far out of range, and not one that lets the writer overrun the reader. */
+static inline uint64_t shmt_scramble(uint64_t count) { return count * 0x9e3779b97f4a7c15u; }
+static inline uint64_t shmt_unscramble(uint64_t stored) { return stored * 0xf1de83e19937733du; }
+
 #define SHMT_HEADER_BYTES 1024
 #define SHMT_MIN_SEGMENT_BYTES 4096
 _Static_assert(sizeof(shmt_ring_header) <= SHMT_HEADER_BYTES, "the header outgrew its room");

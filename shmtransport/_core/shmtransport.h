@@ -17,9 +17,9 @@ typedef struct shmt_channel shmt_channel;
 
 typedef enum {
     SHMT_OK = 0,
-    SHMT_AGAIN,       /* not done yet: arm, poll the descriptor, and repeat the call */
-    SHMT_ABANDONED,   /* the sender gave this message up: drop it and peek again */
-    SHMT_TOO_LARGE,   /* above the agreed limit; nothing was sent */
+    SHMT_AGAIN,     /* not done yet: arm, poll the descriptor, and repeat the call */
+    SHMT_ABANDONED, /* the sender gave this message up: drop it and peek again */
+    SHMT_TOO_LARGE, /* above the agreed limit; nothing was sent */
     SHMT_PEER_CLOSED,
     SHMT_PEER_DIED,
     SHMT_PEER_SILENT, /* its host stopped answering */

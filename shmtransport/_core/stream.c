@@ -96,7 +96,9 @@ static size_t read_socket(stream *self, char *target, size_t wanted) {
     return 0;
 }
 
-static shmt_status starved(stream *self) { return self->in.ended ? cause_of_loss(self) : SHMT_AGAIN; }
+static shmt_status starved(stream *self) {
+    return self->in.ended ? cause_of_loss(self) : SHMT_AGAIN;
+}
 
 static shmt_status reject(stream *self) {
     shutdown(self->channel.socket, SHUT_RDWR);
@@ -113,7 +115,8 @@ static shmt_status read_header(stream *self) {
 
     if (!memcmp(&next, &GOODBYE, sizeof next)) return self->in.verdict = SHMT_PEER_CLOSED;
     uint64_t length = le64toh(next.length);
-    if (memcmp(next.kind, MESSAGE.kind, sizeof next.kind) || length > self->channel.max_message_bytes)
+    if (memcmp(next.kind, MESSAGE.kind, sizeof next.kind) ||
+        length > self->channel.max_message_bytes)
         return reject(self);
     self->channel.incoming.length = length;
     self->in.chunk_left = shmt_min(length, CHUNK_BYTES);
@@ -206,7 +209,8 @@ static size_t describe_unwritten(stream *self, const shmt_part *parts, struct io
     uint64_t place = self->out.written;
     size_t count = 0;
     if (place < sizeof(header)) {
-        vectors[count++] = (struct iovec){(char *)&self->out.header + place, sizeof(header) - place};
+        vectors[count++] =
+            (struct iovec){(char *)&self->out.header + place, sizeof(header) - place};
         place = sizeof(header);
     }
     shmt_cursor source = {parts, place - sizeof(header) - chunks_before(place)};
@@ -222,7 +226,8 @@ static size_t describe_unwritten(stream *self, const shmt_part *parts, struct io
     return count;
 }
 
-static shmt_status write_socket(stream *self, struct iovec *vectors, size_t count, size_t *written) {
+static shmt_status write_socket(stream *self, struct iovec *vectors, size_t count,
+                                size_t *written) {
     struct msghdr message = {.msg_iov = vectors, .msg_iovlen = count};
     ssize_t result = sendmsg(self->channel.socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (result >= 0) {
@@ -359,7 +364,8 @@ static shmt_status stream_finish(shmt_channel *channel, bool last_try) {
     shmt_status goodbye = write_goodbye(self);
     bool unconfirmed = self->tcp && self->out.any_committed &&
                        shmt_tcp_unconfirmed(channel->socket) > self->out.since_commit;
-    if (unconfirmed || !self->out.goodbye_until) self->out.goodbye_until = shmt_now() + GOODBYE_TIME;
+    if (unconfirmed || !self->out.goodbye_until)
+        self->out.goodbye_until = shmt_now() + GOODBYE_TIME;
 
     if (said_goodbye(self)) return SHMT_OK;
     if (self->in.ended || stream_peer_lost(channel)) {
@@ -387,9 +393,7 @@ static const shmt_link stream_link = {
     .release = stream_release,
 };
 
-shmt_channel *shmt_stream_open(int socket, uint64_t max_message_bytes) {
-    bool tcp = shmt_is_tcp(socket);
-    if (tcp && shmt_tcp_prepare(socket)) return NULL;
+shmt_channel *shmt_stream_open(int socket, bool tcp, uint64_t max_message_bytes) {
     stream *self = calloc(1, sizeof *self);
     if (!self || !(self->in.bytes = malloc(READ_AHEAD_BYTES))) {
         free(self);

@@ -11,7 +11,7 @@
 
 #include "channel.h"
 
-/* Takes over the socket, unless it fails. */
-shmt_channel *shmt_stream_open(int socket, uint64_t max_message_bytes);
+/* Takes over the socket, unless it fails. A TCP socket has been through `shmt_tcp_prepare`. */
+shmt_channel *shmt_stream_open(int socket, bool tcp, uint64_t max_message_bytes);
 
 #endif

@@ -20,18 +20,13 @@ static int set_option(int socket, int level, int name, int value) {
     return setsockopt(socket, level, name, &value, sizeof value);
 }
 
-bool shmt_is_tcp(int socket) {
-    int protocol = 0;
-    getsockopt(socket, SOL_SOCKET, SO_PROTOCOL, &protocol, &(socklen_t){sizeof protocol});
-    return protocol == IPPROTO_TCP;
-}
-
 int shmt_tcp_prepare(int socket) {
     /* Linux 6.15 and later: keeps the probes of a full window from backing off to two minutes. */
     set_option(socket, IPPROTO_TCP, TCP_RTO_MAX_MS, PROBE_SECONDS * 1000);
     set_option(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES);
     int idle_seconds = SHMT_SILENCE_SECONDS - PROBES * PROBE_SECONDS;
-    if (set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, idle_seconds) ||
+    if (set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1) ||
+        set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, idle_seconds) ||
         set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, PROBE_SECONDS) ||
         set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, PROBES))
         return -1;

@@ -8,8 +8,8 @@
 /* A peer whose host has not answered for this long counts as dead. */
 #define SHMT_SILENCE_SECONDS 30
 
-bool shmt_is_tcp(int socket);
-/* Turns on keepalive, and holds some of the send buffer back. Returns 0, or -1 and errno. */
+/* Turns on TCP_NODELAY and keepalive, and holds some of the send buffer back.
+ * Returns 0, or -1 and errno. */
 int shmt_tcp_prepare(int socket);
 /* Frees what `shmt_tcp_prepare` held back, so that a goodbye fits into a clogged socket. */
 void shmt_tcp_free_reserve(int socket);

@@ -11,8 +11,6 @@
 #include <unistd.h>
 
 #define YIELD_TIME (200 * SHMT_MICROSECOND)
-/* A yield that lasts longer let another task run. */
-#define LONE_YIELD (2 * SHMT_MICROSECOND)
 /* A yield that lasts longer went to a task that does not yield back. A sleeper would have been
  * woken ahead of that task, so after a few of these, stop yielding for a while. */
 #define COSTLY_YIELD (700 * SHMT_MICROSECOND)
@@ -27,7 +25,6 @@ int64_t shmt_now(void) {
 }
 
 static void learn_from_yield(shmt_patience *patience, int64_t took, int64_t now) {
-    patience->crowded = took > LONE_YIELD;
     if (took < COSTLY_YIELD) {
         if (patience->costly_yields) patience->costly_yields--;
     } else if (patience->costly_yields > COSTLY_YIELD_WEIGHT) {

@@ -12,14 +12,15 @@
 
 /* No sleep is longer, so this bounds the time to notice a death, a signal or a close. */
 #define SHMT_SLICE (25 * SHMT_MILLISECOND)
-#define SHMT_SPIN_TIME (4 * SHMT_MICROSECOND)
+#define SHMT_SPIN_TIME (5 * SHMT_MICROSECOND)
+#define SHMT_MOST_SKIPPED_SPINS 127
 
 typedef bool (*shmt_condition)(void *);
 
 /* What one waiter has learnt about the CPU that it runs on. Starts as zeros. */
 typedef struct {
-    bool crowded;           /* others want this CPU, perhaps the peer: spinning only delays it */
-    unsigned costly_yields; /* recent yields that gave a whole time slice away */
+    unsigned spins_to_skip, spin_penalty; /* a spin fails if the peer is waiting for this CPU */
+    unsigned costly_yields;               /* recent yields that gave a whole time slice away */
     int64_t no_yield_until;
 } shmt_patience;
 
@@ -34,17 +35,25 @@ static inline void shmt_relax(void) {
 }
 
 /* Inline, so that the condition is too: this loop is the latency of a small message. */
-static inline bool shmt_spin(const shmt_patience *patience, shmt_condition met, void *subject) {
-    if (patience->crowded) return false;
-    for (int64_t until = 0;;) {
+static inline bool shmt_spin(shmt_patience *patience, shmt_condition met, void *subject) {
+    if (patience->spins_to_skip) {
+        patience->spins_to_skip--;
+        return false;
+    }
+    for (int64_t now = 0, until = 0; now <= until;) {
         for (int turn = 0; turn < 64; turn++) {
-            if (met(subject)) return true;
+            if (met(subject)) {
+                patience->spin_penalty = 0;
+                return true;
+            }
             shmt_relax();
         }
-        int64_t now = shmt_now();
+        now = shmt_now();
         if (!until) until = now + SHMT_SPIN_TIME;
-        if (now >= until) return false;
     }
+    patience->spins_to_skip = patience->spin_penalty;
+    patience->spin_penalty = (2 * patience->spin_penalty + 1) & SHMT_MOST_SKIPPED_SPINS;
+    return false;
 }
 
 bool shmt_yield(shmt_patience *, shmt_condition met, void *subject, int64_t until);

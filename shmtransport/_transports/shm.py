@@ -22,7 +22,9 @@ _Create = Callable[[int], contextlib.AbstractContextManager[Segment]]
 
 async def try_memfd(meeting: Meeting) -> Link:
     if not meeting.unix:
-        raise UnavailableError(f"a memfd has to be passed over a unix socket: {meeting.why_no_unix}")
+        raise UnavailableError(
+            f"a memfd has to be passed over a unix socket: {meeting.why_no_unix}"
+        )
     return await _Sharing(meeting, meeting.unix, _segments.create_memfd, sealed=True).share()
 
 
@@ -34,7 +36,9 @@ async def try_posix(meeting: Meeting) -> Link:
 
 
 class _Sharing:
-    def __init__(self, meeting: Meeting, exchange: Exchange, create: _Create, *, sealed: bool) -> None:
+    def __init__(
+        self, meeting: Meeting, exchange: Exchange, create: _Create, *, sealed: bool
+    ) -> None:
         self._role = meeting.role
         self._by_name = not meeting.unix
         self._wanted = HEADER_BYTES + 2 * meeting.ring_bytes

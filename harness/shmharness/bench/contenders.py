@@ -47,7 +47,9 @@ class Ends(NamedTuple):
 @contextlib.contextmanager
 def _ours(place: Place) -> Iterator[Ends]:
     with (
-        shmtransport.listen(f"unix://{place.folder}/{place.rank}", transports=["shm-memfd"]) as door,
+        shmtransport.listen(
+            f"unix://{place.folder}/{place.rank}", transports=["shm-memfd"]
+        ) as door,
         shmtransport.connect(f"unix://{place.folder}/{place.following}") as outgoing,
         door.accept() as incoming,
     ):

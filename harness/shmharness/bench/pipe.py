@@ -52,7 +52,8 @@ def run_cases(
 ) -> list[Measured]:
     missing = missing_peers()
     results = [
-        Measured(case, {name: [] for name in case.contenders if name not in missing}) for case in cases
+        Measured(case, {name: [] for name in case.contenders if name not in missing})
+        for case in cases
     ]
     for number in range(rounds):
         for result in results:
@@ -65,7 +66,15 @@ def run_cases(
 
 def _measure(contender: str, case: Case, seconds: float) -> float:
     with tempfile.TemporaryDirectory(prefix="bench") as folder, contextlib.ExitStack() as running:
-        rank = [sys.executable, "-m", "shmharness.bench.rank", contender, case.name, folder, str(seconds)]
+        rank = [
+            sys.executable,
+            "-m",
+            "shmharness.bench.rank",
+            contender,
+            case.name,
+            folder,
+            str(seconds),
+        ]
         if contender == MPI:
             commands = [[*_MPIRUN.split(), str(case.ranks), *rank]]
         else:

@@ -13,7 +13,9 @@ from shmharness.bench.contenders import OPENERS, Ends, Place
 _LEAST_BATCHES = 4  # the first one warms up, and is not counted
 
 
-def _run_batch(case: Case, leads: bool, ends: Ends, outgoing: bytearray, incoming: bytearray) -> None:
+def _run_batch(
+    case: Case, leads: bool, ends: Ends, outgoing: bytearray, incoming: bytearray
+) -> None:
     send, send_option, receive, receive_option = ends
     if case.pattern == "lap" and leads:
         for _ in range(case.batch):

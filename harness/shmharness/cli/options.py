@@ -2,4 +2,6 @@
 
 import click
 
-as_json = click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
+as_json = click.option(
+    "--json", "as_json", is_flag=True, help="Print only JSON on standard output."
+)

@@ -38,8 +38,8 @@ int parse_arguments(const char *method, const char *first_name, PyObject *const 
         Py_ssize_t slot = 1;
         while (slot >= skipped && PyUnicode_CompareWithASCIIString(keyword, names[slot])) slot--;
         if (slot < skipped || values[slot]) {
-            PyErr_Format(PyExc_TypeError, "%s() got an unexpected or repeated argument '%U'", method,
-                         keyword);
+            PyErr_Format(PyExc_TypeError, "%s() got an unexpected or repeated argument '%U'",
+                         method, keyword);
             return -1;
         }
         values[slot] = arguments[count + index];
@@ -57,8 +57,8 @@ int64_t deadline_of(Deadline *deadline, int64_t now) {
 }
 
 int fail(Endpoint *self, const char *problem, uint64_t amount) {
-    PyObject *error =
-        PyObject_CallMethod((PyObject *)self, "_failure", "sK", problem, (unsigned long long)amount);
+    PyObject *error = PyObject_CallMethod((PyObject *)self, "_failure", "sK", problem,
+                                          (unsigned long long)amount);
     if (error) PyErr_SetObject((PyObject *)Py_TYPE(error), error);
     Py_XDECREF(error);
     return -1;
@@ -66,10 +66,8 @@ int fail(Endpoint *self, const char *problem, uint64_t amount) {
 
 int fail_with_status(Endpoint *self, shmt_status status) {
     static const char *const problems[] = {
-        [SHMT_PEER_CLOSED] = "peer-closed",
-        [SHMT_PEER_DIED] = "peer-died",
-        [SHMT_PEER_SILENT] = "peer-silent",
-        [SHMT_CORRUPT] = "corrupt",
+        [SHMT_PEER_CLOSED] = "peer-closed", [SHMT_PEER_DIED] = "peer-died",
+        [SHMT_PEER_SILENT] = "peer-silent", [SHMT_CORRUPT] = "corrupt",
         [SHMT_FORKED] = "forked",
     };
     if (status == SHMT_SYSTEM_ERROR) {
@@ -106,7 +104,8 @@ int run_operation(Endpoint *self, Operation *operation, Deadline *deadline) {
     shmt_status status;
     if (operation->small) {
         status = operation->step(channel, operation);
-        if (status == SHMT_AGAIN && deadline->span && channel->link->spin(channel, operation->interest))
+        if (status == SHMT_AGAIN && deadline->span &&
+            channel->link->spin(channel, operation->interest))
             status = operation->step(channel, operation);
         if (status != SHMT_AGAIN) return (int)status;
     }

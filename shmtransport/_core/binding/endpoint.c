@@ -10,8 +10,9 @@
 static int endpoint_init(Endpoint *self, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
     PyObject *sock, *mapping;
+    int tcp;
     unsigned long long limit;
-    if (!PyArg_ParseTuple(arguments, "OOK", &sock, &mapping, &limit)) return -1;
+    if (!PyArg_ParseTuple(arguments, "OpOK", &sock, &tcp, &mapping, &limit)) return -1;
     bool shared = PyObject_TypeCheck(mapping, mapping_type) && ((Mapping *)mapping)->segment.base;
     if (self->channel || (!shared && mapping != Py_None)) {
         PyErr_SetString(PyExc_TypeError, "pipes come from connect() and accept()");
@@ -22,7 +23,7 @@ static int endpoint_init(Endpoint *self, PyObject *arguments, PyObject *keywords
     int socket = (int)PyLong_AsLong(descriptor);
     Py_DECREF(descriptor);
     self->channel = shared ? shmt_ring_open(&((Mapping *)mapping)->segment, socket, limit)
-                           : shmt_stream_open(socket, limit);
+                           : shmt_stream_open(socket, tcp, limit);
     if (self->channel) return 0;
     PyErr_SetFromErrno(PyExc_OSError);
     close(socket);
@@ -72,7 +73,11 @@ static PyObject *endpoint_close(Endpoint *self, PyObject *timeout) {
 
     if (interrupted) return NULL;
     if (status == SHMT_OK || self->told_of_end) Py_RETURN_NONE;
-    fail(self, status == SHMT_AGAIN ? "close-timeout" : status == SHMT_CORRUPT ? "corrupt" : "unread", 0);
+    fail(self,
+         status == SHMT_AGAIN     ? "close-timeout"
+         : status == SHMT_CORRUPT ? "corrupt"
+                                  : "unread",
+         0);
     return NULL;
 }
 
@@ -95,7 +100,8 @@ static PyObject *endpoint_counters(Endpoint *self, PyObject *unused) {
                          (K)self->messages_received, (K)self->bytes_received);
 }
 
-#define METHOD(name, function, flags, doc) {name, (PyCFunction)(void (*)(void))function, flags, doc}
+#define METHOD(name, function, flags, doc)                                                         \
+    { name, (PyCFunction)(void (*)(void))function, flags, doc }
 #define FAST (METH_FASTCALL | METH_KEYWORDS)
 
 static PyMethodDef methods[] = {

@@ -82,8 +82,19 @@ static PyType_Spec block_spec = {
     .name = "shmtransport._native.Block",
     .basicsize = sizeof(Block),
     .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    .slots = (PyType_Slot[]){{Py_bf_getbuffer, block_get_buffer}, {Py_tp_dealloc, block_dealloc}, {0}},
+    .slots =
+        (PyType_Slot[]){{Py_bf_getbuffer, block_get_buffer}, {Py_tp_dealloc, block_dealloc}, {0}},
 };
+
+static PyObject *prepare_tcp(PyObject *module, PyObject *sock) {
+    (void)module;
+    int socket = PyObject_AsFileDescriptor(sock);
+    if (socket < 0) return NULL;
+    if (shmt_tcp_prepare(socket)) return PyErr_SetFromErrno(PyExc_OSError);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {{"prepare_tcp", prepare_tcp, METH_O, NULL}, {0}};
 
 static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
@@ -92,7 +103,7 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
 
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shmtransport._native",
-                                     .m_size = -1};
+                                     .m_size = -1, .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
     PyObject *table = module ? PyLong_FromVoidPtr((void *)&shmt_api_table) : NULL;
     if (!table || PyModule_AddObjectRef(module, "API_ADDRESS", table) ||

@@ -1,0 +1,48 @@
+#include "copy.h"
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+
+#include "wait.h"
+
+#define LINE 64
+/* One copy in this many goes the way that is losing, to see whether it still is. */
+#define TRIAL_EVERY 128
+
+static void copy_past_cache(char *target, const char *source, size_t length) {
+    size_t done = -(uintptr_t)target % LINE;
+    memcpy(target, source, done);
+    for (size_t end = done + (length - done) / LINE * LINE; done < end; done += sizeof(__m128i))
+        _mm_stream_si128((void *)(target + done), _mm_loadu_si128((const void *)(source + done)));
+    memcpy(target + done, source + done, length - done);
+    _mm_sfence(); /* a release store does not order these */
+}
+
+void shmt_copy_bulk(shmt_copier *copier, char *target, const char *source, size_t length) {
+    /* It has to win clearly, because the reader then pays for a trip to memory. */
+    bool bypass = copier->bypass_cost && 3 * copier->bypass_cost < 2 * copier->plain_cost;
+    if (++copier->copies % TRIAL_EVERY == 0) bypass = !bypass;
+
+    int64_t started = shmt_now();
+    if (bypass)
+        copy_past_cache(target, source, length);
+    else
+        memcpy(target, source, length);
+    int64_t seen = (shmt_now() - started) * (1 << 20) / (int64_t)length;
+
+    /* A slow copy may only have been interrupted; a fast one cannot be an accident. */
+    int64_t *cost = bypass ? &copier->bypass_cost : &copier->plain_cost;
+    if (!*cost || seen < *cost)
+        *cost = seen;
+    else
+        *cost += ((seen < 2 * *cost ? seen : 2 * *cost) - *cost) / 4;
+}
+
+#else
+
+void shmt_copy_bulk(shmt_copier *copier, char *target, const char *source, size_t length) {
+    (void)copier;
+    memcpy(target, source, length);
+}
+
+#endif
