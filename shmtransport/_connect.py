@@ -12,7 +12,7 @@ from shmtransport._options import Deadline, Options, make_options
 from shmtransport._pipe import Pipe
 from shmtransport._sockets import new_socket
 
-# The kernel repeats a dropped SYN ever more slowly; a new socket gets through a full backlog sooner.
+# The kernel repeats a dropped SYN ever more slowly; a new socket gets in sooner.
 _DIAL_SECONDS = 2.5
 
 # What a listener that is starting, restarting or overrun looks like.

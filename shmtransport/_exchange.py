@@ -68,7 +68,7 @@ class Exchange:
 
     async def receive(self) -> Message:
         decoder = Decoder()
-        # socket.recv_fds would do, but it ignores its flags, and the descriptor must not be inherited.
+        # Not socket.recv_fds: it ignores its flags, and the descriptor must not be inherited.
         room = 0 if self._descriptors is None else socket.CMSG_LEN(4)
         while True:
             try:

@@ -59,7 +59,7 @@ async def _meet(
 
 
 async def _select(meeting: Meeting, agreement: Agreement) -> tuple[Link, Selection]:
-    attempts = []
+    attempts: list[Attempt] = []
     for transport in TRANSPORTS:
         if ends := agreement.ruled_out.get(transport):
             reason = f"left out by the {ends}; add it to transports= or SHMTRANSPORT_TRANSPORTS"

@@ -105,7 +105,7 @@ class Reception:
 
     def _accept_waiting(self) -> None:
         most_visitors = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_UNACCEPTED)
-        arrivals = []
+        arrivals: list[socket.socket] = []
         try:
             while (
                 len(self._visitors) + len(arrivals) < most_visitors

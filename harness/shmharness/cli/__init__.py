@@ -1,11 +1,11 @@
-"""The `shmharness` command. Each subcommand imports what it needs when it runs, to start quickly."""
+"""The `shmharness` command. To start quickly, subcommands import most things as they run."""
 
 import signal
 import sys
 
 import click
 
-from shmharness.cli.bench import bench
+from shmharness.cli import bench, matrix
 from shmharness.errors import CannotRunError
 
 
@@ -18,7 +18,8 @@ def shmharness() -> None:
     """
 
 
-shmharness.add_command(bench)
+shmharness.add_command(matrix.matrix)
+shmharness.add_command(bench.bench)
 
 
 def main() -> None:

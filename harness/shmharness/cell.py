@@ -1,0 +1,79 @@
+"""One cell of a matrix, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Transport = Literal["shm-memfd", "shm-posix", "uds", "tcp"]
+Share = Literal["ipc+tcp", "tcp", "network", "folder"]
+MAIN, PEER, DONOR = "main", "peer", "donor"
+
+DEFAULT_SHM_SIZE = 64 << 20
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What the containers are like. docs/matrix.md describes each field."""
+
+    shm_size: int | None = None
+    ipc: Literal["private", "shareable", "host", "none", "container"] = "private"
+    donor_shm_size: int | None = None
+    shm: Literal["normal", "full", "read-only"] = "normal"
+    memfd: Literal["allowed", "denied"] = "allowed"
+    user: str | None = None
+    read_only: bool = False
+    drop_capabilities: bool = False
+    memory: int | None = None
+    cpus: float | None = None
+    one_cpu: bool = False
+    share: Share | None = None  # with a second container
+    docker: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def containers(self) -> tuple[str, ...]:
+        """Those that run an end of the pipe. The listener is in the first."""
+        return (MAIN, PEER) if self.share else (MAIN,)
+
+    @property
+    def mounts_own_shm(self) -> bool:
+        """Whether a mount in the pass-through options covers /dev/shm."""
+        targets = [*self.docker.get("tmpfs", ())]
+        targets += [str(volume).split(":")[1] for volume in self.docker.get("volumes", ())]
+        return any(target.rstrip("/") in ("/dev/shm", "/dev") for target in targets)
+
+    @property
+    def real_shm_size(self) -> int | None:
+        """The size that /dev/shm has to have, where these conditions decide it."""
+        if self.ipc in ("host", "none") or self.mounts_own_shm:
+            return None
+        return (
+            self.donor_shm_size if self.ipc == "container" else self.shm_size
+        ) or DEFAULT_SHM_SIZE
+
+    def ignored_settings(self) -> list[str]:
+        """What Docker would accept here without a word, and then not do."""
+        ignored = []
+        if self.shm_size is not None:
+            if self.mounts_own_shm:
+                ignored.append("Docker ignores shm_size when /dev/shm is mounted separately")
+            elif self.ipc in ("host", "none", "container"):
+                fix = "; set donor_shm_size" if self.ipc == "container" else ""
+                ignored.append(f'Docker ignores shm_size with ipc = "{self.ipc}"{fix}')
+            elif self.shm_size == 0:
+                ignored.append("Docker takes shm_size = 0 for 64m, not for no space or no limit")
+        if self.donor_shm_size is not None and self.ipc != "container":
+            ignored.append('donor_shm_size has no effect without ipc = "container"')
+        return ignored
+
+
+@dataclass(frozen=True)
+class Cell:
+    id: str
+    conditions: Conditions
+    expect: Transport | Literal["none"]
+    transport: Transport | Literal["auto"] = "auto"
+    address: Literal["unix", "tcp"] = "unix"
+    timeout: float = 300.0
+
+    @property
+    def transports(self) -> list[str] | None:
+        return None if self.transport == "auto" else [self.transport]

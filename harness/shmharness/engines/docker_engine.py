@@ -1,0 +1,160 @@
+"""Cells in real Docker containers."""
+
+import base64
+import contextlib
+import gzip
+import hashlib
+import logging
+import secrets
+import shlex
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import docker
+from docker.models.containers import Container
+
+from shmharness.cell import MAIN, Cell
+from shmharness.engines import docker_daemon, host_python
+from shmharness.engines.base import LaunchError
+from shmharness.engines.docker_line import run_line
+from shmharness.engines.docker_plan import LABEL, make_plan
+from shmharness.errors import CannotRunError
+from shmharness.inside.job import Job
+
+# The SDK raises the errors of `requests`, which are OSErrors, beside its own.
+_ENGINE_ERRORS = (docker.errors.DockerException, OSError)
+_FOLDER_VARIABLE = "/CELL-FOLDER"
+
+_log = logging.getLogger("shmharness")
+
+
+class DockerLaunch:
+    def __init__(self) -> None:
+        self.containers: dict[str, Container] = {}
+
+    def ending(self) -> str | None:
+        main = self.containers[MAIN]
+        main.reload()
+        state = main.attrs["State"]
+        if state["Running"]:
+            return None
+        return "ran out of memory" if state["OOMKilled"] else f"exited with {state['ExitCode']}"
+
+
+class DockerEngine:
+    name = "docker"
+
+    def __init__(self, client: docker.DockerClient, *, private: bool) -> None:
+        self._client = client
+        self._labels = {LABEL: secrets.token_hex(4)}
+        self._root_filesystem = host_python.root_filesystem()
+        tag = hashlib.sha256(self._root_filesystem).hexdigest()[:12]
+        self._image = f"shmharness-host:{tag}"
+        if not client.images.list(self._image):
+            client.api.import_image_from_data(self._root_filesystem, "shmharness-host", tag)
+        version = client.version()
+        product = "Podman" if "Podman" in str(version.get("Components")) else "Docker"
+        self.note = f"{product} {version['Version']}" + (", started for this run" * private)
+
+    def why_not(self, cell: Cell) -> str | None:
+        return None
+
+    @contextlib.contextmanager
+    def launch(self, job: Job, folder: Path) -> Iterator[DockerLaunch]:
+        plan = make_plan(job, self._image, str(folder), f"shmharness-{secrets.token_hex(4)}")
+        launch = DockerLaunch()
+        try:
+            with contextlib.ExitStack() as cleanup:
+                if plan.network:
+                    network = self._client.networks.create(
+                        plan.network, internal=True, labels=self._labels
+                    )
+                    cleanup.callback(network.remove)
+                for role, options in plan.containers.items():
+                    container = self._client.containers.create(**self._for_sdk(options))
+                    cleanup.callback(container.remove, force=True, v=True)
+                    cleanup.callback(_save_log, container, folder / f"{role}.log")
+                    container.start()
+                    launch.containers[role] = container
+                yield launch
+        except _ENGINE_ERRORS as error:
+            raise LaunchError(getattr(error, "explanation", None) or str(error)) from error
+
+    def _for_sdk(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Add our label, and do the little that the `docker` command does for its flags."""
+        return options | {
+            "labels": options.get("labels", {}) | self._labels,
+            "security_opt": list(map(self._with_profile, options.get("security_opt", ()))),
+            "use_config_proxy": False,
+        }
+
+    @staticmethod
+    def _with_profile(option: str) -> str:
+        kind, _, value = option.partition("=")
+        is_file = kind == "seccomp" and value not in ("unconfined", "builtin")
+        return f"seccomp={Path(value).read_text()}" if is_file else option
+
+    def commands(self, job: Job) -> list[str]:
+        plan = make_plan(job, self._image, _FOLDER_VARIABLE, "shmharness-again")
+        packed = base64.b64encode(gzip.compress(self._root_filesystem, mtime=0)).decode()
+        lines = [
+            f"echo {packed} | base64 -d | docker import - {self._image}",
+            'CELL=$(mktemp -d) && chmod 777 "$CELL"',
+        ]
+        if plan.network:
+            lines.append(f"docker network create --internal {plan.network}")
+        alone = len(plan.containers) == 1
+        for options in plan.containers.values():
+            line = run_line(options, "--rm" if alone else "--detach")
+            lines.append(line.replace(f"--volume {_FOLDER_VARIABLE}", '--volume "$CELL"', 1))
+        if not alone:
+            names = [options["name"] for options in reversed(plan.containers.values())]
+            lines.append(f"docker logs --follow {plan.containers[MAIN]['name']}")
+            lines.append(shlex.join(["docker", "rm", "--force", *names]))
+        if plan.network:
+            lines.append(f"docker network rm {plan.network}")
+        return lines
+
+    def sweep(self) -> None:
+        """Remove what a cell could not, such as a container whose creation timed out."""
+        mine: Any = {"label": f"{LABEL}={self._labels[LABEL]}"}
+        api = self._client.api
+        steps: list[tuple[Callable[[], list[Any]], Callable[[str], None]]] = [
+            (
+                lambda: api.containers(all=True, filters=mine),
+                lambda found: api.remove_container(found, v=True, force=True),
+            ),
+            (lambda: api.networks(filters=mine), api.remove_network),
+        ]
+        for find, remove in steps:
+            with _logged_failure():
+                for found in find():
+                    with _logged_failure():
+                        remove(found["Id"])
+
+
+@contextlib.contextmanager
+def _logged_failure() -> Iterator[None]:
+    try:
+        yield
+    except _ENGINE_ERRORS as error:
+        _log.warning("could not clean up: %s", error)
+
+
+def _save_log(container: Container, path: Path) -> None:
+    with _logged_failure():
+        path.write_bytes(container.logs())
+
+
+@contextlib.contextmanager
+def open_docker() -> Iterator[DockerEngine]:
+    with docker_daemon.connect() as (client, private):
+        try:
+            engine = DockerEngine(client, private=private)
+        except _ENGINE_ERRORS as error:
+            raise CannotRunError(f"the Docker engine failed: {error}") from error
+        try:
+            yield engine
+        finally:
+            engine.sweep()

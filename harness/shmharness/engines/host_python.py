@@ -1,0 +1,76 @@
+"""What a container needs from the host to run this very Python, with no image to pull."""
+
+import io
+import os
+import site
+import sys
+import tarfile
+from pathlib import Path
+
+import shmharness
+import shmtransport
+
+_SYSTEM_FOLDERS = [Path("/", name) for name in ("usr", "bin", "sbin", "lib", "lib32", "lib64")]
+_PACKAGES = [Path(package.__path__[0]) for package in (shmtransport, shmharness)]
+
+
+def root_filesystem() -> bytes:
+    """A tar of a few folders and links: the whole of the default image."""
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for name, mode in (("etc", 0o755), ("tmp", 0o1777)):
+            entry = tarfile.TarInfo(name)
+            entry.type, entry.mode = tarfile.DIRTYPE, mode
+            tar.addfile(entry)
+        for link in filter(Path.is_symlink, _SYSTEM_FOLDERS):
+            entry = tarfile.TarInfo(link.name)
+            entry.type, entry.linkname = tarfile.SYMTYPE, os.readlink(link)
+            tar.addfile(entry)
+    return archive.getvalue()
+
+
+def mounts() -> list[Path]:
+    """The host paths to mount read-only, each at its own place."""
+    wanted = {
+        *_SYSTEM_FOLDERS,
+        Path("/etc/ld.so.cache"),
+        Path("/etc/alternatives"),
+        Path(sys.prefix),
+        Path(sys.base_prefix),
+        *_links_to(Path(sys.executable)),
+        *_PACKAGES,
+        *_search_path("LD_LIBRARY_PATH"),
+        *_extra_imports(),
+    }
+    links = set(filter(Path.is_symlink, _SYSTEM_FOLDERS))
+    return sorted(
+        path for path in wanted - links if path.exists() and wanted.isdisjoint(path.parents)
+    )
+
+
+def environment() -> dict[str, str]:
+    outside = [package.parent for package in _PACKAGES if not package.is_relative_to(sys.prefix)]
+    paths = {
+        "PYTHONPATH": [*outside, *_extra_imports()],
+        "LD_LIBRARY_PATH": _search_path("LD_LIBRARY_PATH"),
+    }
+    return {
+        name: ":".join(map(str, dict.fromkeys(found))) for name, found in paths.items() if found
+    }
+
+
+def _extra_imports() -> list[Path]:
+    user_site = [Path(site.getusersitepackages())] if site.ENABLE_USER_SITE else []
+    return [*_search_path("PYTHONPATH"), *filter(Path.exists, user_site)]
+
+
+def _search_path(variable: str) -> list[Path]:
+    entries = filter(None, os.environ.get(variable, "").split(":"))
+    return [path for path in map(Path, map(os.path.abspath, entries)) if path != Path("/")]
+
+
+def _links_to(program: Path) -> list[Path]:
+    chain = [program]
+    while chain[-1].is_symlink():
+        chain.append(Path(os.path.normpath(chain[-1].parent / os.readlink(chain[-1]))))
+    return chain

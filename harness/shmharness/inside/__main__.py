@@ -1,0 +1,76 @@
+"""A container's first process: python -m shmharness.inside ROLE FOLDER JOB."""
+
+import dataclasses
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import shmtransport
+from shmharness import outcome
+from shmharness.cell import MAIN
+from shmharness.inside import agent, ends, shm_folder
+from shmharness.inside.conditions import mismatches
+from shmharness.inside.job import Job
+from shmharness.inside.observe import observe
+from shmharness.inside.stage import Stage
+from shmharness.outcome import Connection, Outcome, Problem
+from shmharness.suite import actions  # noqa: F401  (loaded once, before the agent forks)
+from shmharness.suite.launch import run_suite
+
+
+def _first_connection(stage: Stage) -> Connection:
+    with ends.two_processes(stage) as processes:
+        try:
+            return ends.join(stage, *processes)[-1]
+        except shmtransport.NoTransportError as error:
+            return Connection(None, [str(attempt) for attempt in error.selection])
+
+
+def _selection_problems(stage: Stage, connection: Connection) -> list[Problem]:
+    selected, expected = connection.transport or "none", stage.cell.expect
+    if selected == expected:
+        return []
+    reasons = "\n".join(connection.selection)
+    return [Problem("selection", f"expected {expected}, and got {selected}:\n{reasons}")]
+
+
+def _run(stage: Stage) -> Outcome:
+    found = Outcome("fail")
+    if stage.cell.conditions.shm == "full":
+        for each in stage.agents:
+            each.call(shm_folder.fill, stage.job.host_shm_device)
+    found.containers = [each.call(observe) for each in stage.agents]
+    found.problems = mismatches(stage.job, found.containers)
+    if not found.problems:
+        found.connections = [_first_connection(stage)]
+        found.problems = _selection_problems(stage, found.connections[0])
+    if not found.problems:
+        run_suite(stage, found)
+    return found
+
+
+def _exit_after(seconds: float) -> None:
+    """So that a container ends even if the harness was killed. Process 1 ignores a plain alarm."""
+    signal.signal(signal.SIGALRM, lambda *_: os._exit(1))
+    signal.alarm(min(int(seconds) + 60, 2**31 - 1))
+
+
+def main(role: str, folder_name: str, job_json: str) -> int:
+    job, folder = Job.from_json(job_json), Path(folder_name)
+    os.umask(0)  # the harness may be another user, and has to remove these files
+    for variable in ("SHMTRANSPORT_TRANSPORTS", "SHMTRANSPORT_AUTHKEY"):
+        os.environ.pop(variable, None)
+    _exit_after(job.cell.timeout)
+    if role != MAIN or os.fork() == 0:
+        agent.serve(folder, role)
+
+    found = _run(Stage(job, folder))
+    (folder / outcome.FILE_NAME).write_text(json.dumps(dataclasses.asdict(found)))
+    print(*found.problems, f"{job.cell.id}: {found.verdict}", sep="\n")
+    return int(found.verdict != "pass")
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

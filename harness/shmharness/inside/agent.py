@@ -1,0 +1,165 @@
+"""One agent runs in each container. It forks processes there on request, and acts on them.
+
+Requests are pickled calls of this package's own functions, over a socket in the cell's folder.
+"""
+
+import contextlib
+import multiprocessing.connection
+import os
+import signal
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn, ParamSpec, Self, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Far beyond anything that load explains, so a wait this long is a hang.
+HANG_SECONDS = 30.0
+
+
+class HangError(Exception):
+    pass
+
+
+class ProcessEndedError(Exception):
+    pass
+
+
+def socket_path(folder: Path, role: str) -> str:
+    return str(folder / f"{role}.sock")
+
+
+def serve(folder: Path, role: str) -> NoReturn:
+    starting = socket_path(folder, f"{role}-starting")
+    listener = multiprocessing.connection.Listener(starting, backlog=64)
+    os.rename(starting, socket_path(folder, role))
+    while True:
+        with listener.accept() as connection, contextlib.suppress(EOFError, ConnectionError):
+            request = connection.recv()
+            if request is not None:
+                _answer(connection, request)
+            elif os.fork() == 0:
+                _obey(connection)
+
+
+def _answer(connection: Connection, request: tuple[Any, ...]) -> None:
+    function, arguments, keywords = request
+    reply: tuple[object, Exception | None]
+    try:
+        reply = (function(*arguments, **keywords), None)
+    except Exception as error:
+        error.add_note(f"In process {os.getpid()}:\n{traceback.format_exc()}")
+        reply = (None, error)
+    connection.send(reply)
+
+
+def _obey(connection: Connection) -> NoReturn:
+    try:
+        connection.send((os.getpid(), None))
+        while True:
+            _answer(connection, connection.recv())
+    except (EOFError, ConnectionError):
+        os._exit(0)
+    finally:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _reply(connection: Connection, seconds: float) -> Any:
+    if not connection.poll(seconds):
+        raise HangError(f"no answer in {seconds:g} s")
+    try:
+        result, error = connection.recv()
+    except (EOFError, ConnectionError):
+        raise ProcessEndedError("the process ended before it answered") from None
+    if error:
+        raise error
+    return result
+
+
+def wait_until(condition: Callable[[], object], seconds: float = HANG_SECONDS) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.002)
+    return True
+
+
+class Agent:
+    """The way to one container's agent."""
+
+    def __init__(self, folder: Path, role: str) -> None:
+        self.role = role
+        self._address = socket_path(folder, role)
+        if not wait_until(lambda: os.path.exists(self._address), 2 * HANG_SECONDS):
+            raise HangError(f"the {role} container did not come up")
+
+    def call(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        """Run a short function in the agent itself."""
+        with multiprocessing.connection.Client(self._address) as connection:
+            connection.send((function, arguments, keywords))
+            result: T = _reply(connection, HANG_SECONDS)
+            return result
+
+    def spawn(self) -> "Process":
+        connection = multiprocessing.connection.Client(self._address)
+        connection.send(None)
+        return Process(self, connection)
+
+
+class Process:
+    """A real process that runs the functions sent to it, one at a time."""
+
+    def __init__(self, agent: Agent, connection: Connection) -> None:
+        self.agent = agent
+        self._connection = connection
+        self._exit_code: int | None = None
+        self.pid: int = self.result()
+
+    def start(
+        self, function: Callable[P, object], *arguments: P.args, **keywords: P.kwargs
+    ) -> None:
+        try:
+            self._connection.send((function, arguments, keywords))
+        except ConnectionError:
+            raise ProcessEndedError("the process has ended") from None
+
+    def is_done(self) -> bool:
+        return self._connection.poll()
+
+    def result(self, seconds: float = HANG_SECONDS) -> Any:
+        return _reply(self._connection, seconds)
+
+    def call(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        self.start(function, *arguments, **keywords)
+        result: T = self.result()
+        return result
+
+    def signal(self, number: int) -> None:
+        self.agent.call(os.kill, self.pid, number)
+
+    def end(self) -> int:
+        """Let it exit, or kill it if it will not. Return its exit code, negative for a signal."""
+        if self._exit_code is None:
+            self._connection.close()
+            self._exit_code = self.agent.call(_reap, self.pid)
+        return self._exit_code
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._exit_code is None:
+            self.signal(signal.SIGKILL)
+            self.end()
+
+
+def _reap(pid: int) -> int:
+    if not wait_until(lambda: os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT), 10):
+        os.kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

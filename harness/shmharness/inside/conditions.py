@@ -1,0 +1,68 @@
+"""Compares what a cell asked for with what its containers show. Pure."""
+
+import mmap
+from collections.abc import Iterator
+
+from shmharness.inside.job import Job
+from shmharness.outcome import Facts, Problem
+
+_Comparison = tuple[str, object, object]  # what, as asked for, as found
+
+
+def mismatches(job: Job, containers: list[Facts]) -> list[Problem]:
+    conditions = job.cell.conditions
+    comparisons = [
+        (f"in {role}, {what}", asked, found)
+        for role, facts in zip(conditions.containers, containers, strict=True)
+        for what, asked, found in _alone(job, facts)
+    ]
+    if conditions.share:
+        comparisons += _together(job, *containers)
+    return [
+        Problem("conditions", f"{what} should be {asked}, and is {found}")
+        for what, asked, found in comparisons
+        if asked != found
+    ]
+
+
+def _alone(job: Job, facts: Facts) -> Iterator[_Comparison]:
+    conditions = job.cell.conditions
+    yield (
+        "having the host's ipc",
+        conditions.ipc == "host",
+        facts.ipc_namespace == job.host_ipc_namespace,
+    )
+    if not conditions.mounts_own_shm:
+        yield "having a /dev/shm", conditions.ipc != "none", facts.shm_size is not None
+    if size := conditions.real_shm_size:
+        yield "the size of /dev/shm", size + -size % mmap.PAGESIZE, facts.shm_size
+        yield "/dev/shm being read-only", conditions.shm == "read-only", facts.shm_read_only
+        yield "/dev/shm being full", conditions.shm == "full", facts.shm_free == 0
+    if conditions.memfd == "denied":
+        yield "memfd being allowed", False, facts.memfd_allowed
+    if conditions.user:
+        yield "the user", int(conditions.user.partition(":")[0]), facts.uid
+    if conditions.read_only:
+        yield "the root being read-only", True, facts.root_read_only
+    if conditions.drop_capabilities:
+        yield "having capabilities", False, facts.has_capabilities
+    if memory := conditions.memory:
+        yield "the memory limit", memory - memory % mmap.PAGESIZE, facts.memory_limit
+    if conditions.cpus:
+        yield (
+            "the CPU quota",
+            round(conditions.cpus, 2),
+            facts.cpu_quota and round(facts.cpu_quota, 2),
+        )
+    if conditions.one_cpu:
+        yield "the number of CPUs", 1, facts.cpu_count
+
+
+def _together(job: Job, main: Facts, peer: Facts) -> Iterator[_Comparison]:
+    conditions = job.cell.conditions
+    shares_ipc = conditions.share == "ipc+tcp"
+    yield "sharing ipc", shares_ipc, main.ipc_namespace == peer.ipc_namespace
+    if conditions.real_shm_size:
+        yield "sharing /dev/shm", shares_ipc, main.shm_device == peer.shm_device
+    same_network = main.network_namespace == peer.network_namespace
+    yield "sharing the network namespace", conditions.share == "network", same_network

@@ -1,0 +1,75 @@
+"""What a spawned process can be told to do with its one pipe."""
+
+import contextlib
+import os
+import select
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+import shmtransport
+from shmharness.inside.agent import HANG_SECONDS, Process
+from shmharness.inside.stage import Stage
+from shmharness.outcome import Connection
+
+
+class _Held:
+    listener: shmtransport.Listener
+    pipe: shmtransport.Pipe
+
+
+held = _Held()
+
+
+def describe(pipe: shmtransport.Pipe) -> Connection:
+    return Connection(pipe.transport, [str(attempt) for attempt in pipe.selection])
+
+
+def listen(address: str, options: dict[str, Any]) -> str:
+    held.listener = shmtransport.listen(address, **options)
+    return held.listener.address
+
+
+def connect(address: str, options: dict[str, Any]) -> Connection:
+    held.pipe = shmtransport.connect(address, HANG_SECONDS / 2, **options)
+    return describe(held.pipe)
+
+
+def accept() -> Connection:
+    with held.listener:
+        held.pipe = held.listener.accept(HANG_SECONDS / 2)
+    return describe(held.pipe)
+
+
+def join(stage: Stage, listener: Process, connector: Process, **options: Any) -> list[Connection]:
+    """Put a new pipe between two processes. Return how each of them describes it."""
+    address = listener.call(listen, stage.new_address(), stage.options(**options))
+    connection = connector.call(connect, address, stage.options(**options))
+    return [listener.call(accept), connection]
+
+
+@contextlib.contextmanager
+def two_processes(stage: Stage) -> Iterator[tuple[Process, Process]]:
+    with stage.listening.spawn() as listener, stage.connecting.spawn() as connector:
+        yield listener, connector
+
+
+def attribute(name: str) -> Any:
+    return getattr(held.pipe, name)
+
+
+def method(name: str, *arguments: Any) -> Any:
+    return getattr(held.pipe, name)(*arguments)
+
+
+def is_readable(timeout: float) -> bool:
+    return bool(select.select([held.pipe], [], [], timeout)[0])
+
+
+def fork_lingering_child() -> int:
+    """Fork a child that outlives this process, as a DataLoader's worker may."""
+    if pid := os.fork():
+        return pid
+    signal.alarm(int(4 * HANG_SECONDS))
+    signal.pause()
+    os._exit(0)

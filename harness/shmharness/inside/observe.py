@@ -1,0 +1,78 @@
+"""Looks at the container that this runs in."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from shmharness.outcome import Facts
+
+SHM = Path("/dev/shm")
+_CGROUP = Path("/sys/fs/cgroup")  # in a container, this is the container's own
+
+
+def observe() -> Facts:
+    space = os.statvfs(SHM) if SHM.is_dir() else None
+    return Facts(
+        shm_size=space.f_blocks * space.f_frsize if space else None,
+        shm_free=space.f_bavail * space.f_frsize if space else None,
+        shm_read_only=bool(space and space.f_flag & os.ST_RDONLY),
+        shm_device=SHM.stat().st_dev if space else None,
+        ipc_namespace=os.readlink("/proc/self/ns/ipc"),
+        network_namespace=os.readlink("/proc/self/ns/net"),
+        memfd_allowed=_memfd_allowed(),
+        uid=os.geteuid(),
+        root_read_only=bool(os.statvfs("/").f_flag & os.ST_RDONLY),
+        has_capabilities=not re.search(r"CapBnd:\s0+\n", Path("/proc/self/status").read_text()),
+        memory_limit=_memory_limit(),
+        cpu_quota=_cpu_quota(),
+        cpu_count=len(os.sched_getaffinity(0)),
+    )
+
+
+def cgroup_words(version_2: str, *version_1: str) -> list[str]:
+    """The words in a cgroup's file, under whichever name it has here."""
+    for names in ((version_2,), version_1):
+        with contextlib.suppress(FileNotFoundError):
+            return [word for name in names for word in (_CGROUP / name).read_text().split()]
+    return []
+
+
+def _memfd_allowed() -> bool:
+    try:
+        os.close(os.memfd_create("probe"))
+    except OSError:
+        return False
+    return True
+
+
+def _memory_limit() -> int | None:
+    words = cgroup_words("memory.max", "memory/memory.limit_in_bytes")
+    return int(words[0]) if words and words[0].isdigit() and int(words[0]) < 1 << 62 else None
+
+
+def _cpu_quota() -> float | None:
+    words = cgroup_words("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return int(words[0]) / int(words[1]) if words and words[0].isdigit() else None
+
+
+def shm_files() -> set[str]:
+    return set(os.listdir(SHM)) if SHM.is_dir() else set()
+
+
+def shared_mappings(pid: int) -> list[range]:
+    """The addresses of a process's shared, writable memory."""
+    found = re.findall(r"^(\w+)-(\w+) rw-s", Path(f"/proc/{pid}/maps").read_text(), re.MULTILINE)
+    return [range(int(start, 16), int(end, 16)) for start, end in found]
+
+
+def descriptor_count(pid: int) -> int:
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def is_asleep(pid: int) -> bool:
+    return process_state(pid) == "S"
+
+
+def process_state(pid: int) -> str:
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]

@@ -1,0 +1,36 @@
+"""Harm done to a cell's own /dev/shm, and never to the host's."""
+
+import errno
+import os
+
+from shmharness.inside.observe import SHM
+
+BALLAST = "shmharness-ballast"
+
+
+def _check_own(host_device: int | None) -> None:
+    if SHM.stat().st_dev == host_device:
+        raise RuntimeError("this /dev/shm is the host's, and is left alone")
+
+
+def fill(host_device: int | None) -> bool:
+    """Take all the free space. Return whether none is left."""
+    _check_own(host_device)
+    with open(SHM / BALLAST, "ab") as ballast:
+        space = os.statvfs(SHM)
+        try:
+            if free := space.f_bavail * space.f_frsize:
+                os.posix_fallocate(ballast.fileno(), ballast.tell(), free)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+    return os.statvfs(SHM).f_bavail == 0
+
+
+def wipe(host_device: int | None) -> int:
+    """Delete every file, as a tidy-up script or logind does. Return how many there were."""
+    _check_own(host_device)
+    paths = list(SHM.iterdir())
+    for path in paths:
+        path.unlink(missing_ok=True)
+    return len(paths)

@@ -1,0 +1,145 @@
+"""From a matrix file to its cells."""
+
+import collections
+import dataclasses
+import difflib
+import fnmatch
+import itertools
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from shmharness.cell import Cell, Conditions
+from shmharness.errors import CannotRunError
+from shmharness.matrix_schema import FORMAT, Group, MatrixFile, Settings, check
+
+MOST_CELLS = 10_000
+_BUNDLED = Path(__file__).with_name("matrices")
+
+
+def load(name_or_file: str) -> list[Cell]:
+    bundled = {path.stem: path for path in sorted(_BUNDLED.glob("*.toml"))}
+    path = bundled.get(name_or_file, Path(name_or_file))
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (FileNotFoundError, IsADirectoryError):
+        names = ", ".join(bundled)
+        raise CannotRunError(f"{path} is neither a file nor a bundled matrix ({names})") from None
+    except UnicodeDecodeError as error:
+        raise CannotRunError(f"{path} is not UTF-8, as TOML has to be: {error}") from None
+    return parse(text, path.name)
+
+
+def parse(text: str, source: str) -> list[Cell]:
+    try:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise CannotRunError(f"{source} is not valid TOML: {error}") from None
+    if document.get("format") != FORMAT:
+        raise CannotRunError(
+            f"{source}: this release reads files that start with `format = {FORMAT}`; "
+            f"this one has {document.get('format', 'no format')!r}"
+        )
+    cells: list[Cell] = []
+    room = MOST_CELLS
+    for number, table in enumerate(check(MatrixFile, document, source).group, start=1):
+        where = f"{source}, group {table.get('name', number)!r}"
+        group = check(Group, table, where)
+        if (room := room - group.cell_count) < 0:
+            raise CannotRunError(f"{where}: a matrix may have at most {MOST_CELLS} cells")
+        cells += _expand(group, table, where)
+    for name, count in collections.Counter(cell.id for cell in cells).items():
+        if count > 1:
+            raise CannotRunError(f"{source}: {count} cells are called {name!r}")
+    return cells
+
+
+def _expand(group: Group, table: dict[str, Any], where: str) -> Iterator[Cell]:
+    fixed = {key: value for key, value in table.items() if key in Settings.model_fields}
+    for key in fixed.keys() & group.axes.keys():
+        raise CannotRunError(f"{where}: {key} is both fixed and an axis")
+    exclusions = [
+        check(Settings, exclusion, f"{where}, exclude").model_dump(exclude_unset=True)
+        for exclusion in group.exclude
+    ]
+    unused, kept = list(exclusions), 0
+    for choice in itertools.product(*map(enumerate, group.axes.values())):
+        chosen = {key: value for key, (_, value) in zip(group.axes, choice, strict=True)}
+        settings = check(Settings, fixed | chosen, f"{where}, axes")
+        matching = [rule for rule in exclusions if rule.items() <= settings.model_dump().items()]
+        unused = [rule for rule in unused if rule not in matching]
+        if not matching:
+            labels = (_label(key, *pick) for key, pick in zip(group.axes, choice, strict=True))
+            kept += 1
+            yield _make_cell("-".join([group.name, *labels]), settings, where)
+    if unused or not kept:
+        problem = (
+            f"the exclusion {unused[0]} matches no cell" if unused else "every cell is excluded"
+        )
+        raise CannotRunError(f"{where}: {problem}")
+
+
+def _label(key: str, index: int, value: object) -> str:
+    if isinstance(value, bool):
+        return key if value else f"no_{key}"
+    if isinstance(value, dict):
+        return f"{key}{index + 1}"
+    return re.sub(r"[^A-Za-z0-9.+-]+", "_", str(value)).strip("_")
+
+
+def _make_cell(name: str, settings: Settings, where: str) -> Cell:
+    values = settings.model_dump()
+    values["share"] = None if settings.share == "none" else settings.share
+    conditions = Conditions(**{f.name: values[f.name] for f in dataclasses.fields(Conditions)})
+    if conditions.share == "ipc+tcp" and "ipc" not in settings.model_fields_set:
+        conditions = dataclasses.replace(conditions, ipc="shareable")
+    expect = settings.expect or (None if settings.transport == "auto" else settings.transport)
+    if not expect:
+        raise CannotRunError(
+            f'{where}: cell {name!r} has to name its transport, as in expect = "shm-memfd"'
+        )
+    over_tcp = settings.transport == "tcp" if not conditions.share else conditions.share != "folder"
+    cell = Cell(
+        id=name,
+        conditions=conditions,
+        expect=expect,
+        transport=settings.transport,
+        address=settings.address or ("tcp" if over_tcp else "unix"),
+        timeout=settings.timeout,
+    )
+    if conflict := _conflict(cell):
+        raise CannotRunError(f"{where}: cell {name!r}: {conflict}")
+    return cell
+
+
+def _conflict(cell: Cell) -> str | None:
+    conditions = cell.conditions
+    if conditions.shm == "full" and conditions.real_shm_size is None:
+        return "shm = \"full\" needs a /dev/shm of the cell's own; the host's is never filled"
+    if conditions.shm == "read-only" and (
+        conditions.ipc not in ("private", "shareable") or conditions.share == "ipc+tcp"
+    ):
+        return 'shm = "read-only" needs a /dev/shm that is not shared with another container'
+    if conditions.share == "ipc+tcp" and conditions.ipc in ("private", "none"):
+        return f'share = "ipc+tcp" cannot go with ipc = "{conditions.ipc}"'
+    if conditions.share not in (None, "ipc+tcp") and conditions.ipc in ("host", "container"):
+        return f'with ipc = "{conditions.ipc}" the pair would share ipc too; use share = "ipc+tcp"'
+    if conditions.share and (cell.address == "unix") != (conditions.share == "folder"):
+        return f'share = "{conditions.share}" leaves no way to a {cell.address} address'
+    return None
+
+
+def select(cells: list[Cell], patterns: tuple[str, ...], shard: tuple[int, int]) -> list[Cell]:
+    """Keep the cells that any pattern names, and of those, every Nth from the Ith."""
+    ids = [cell.id for cell in cells]
+    wanted = set() if patterns else set(ids)
+    for pattern in patterns:
+        is_exact = pattern in ids or re.search(r"[*?[]", pattern)
+        if not (matches := fnmatch.filter(ids, pattern if is_exact else f"*{pattern}*")):
+            nearest = difflib.get_close_matches(pattern, ids, n=1, cutoff=0)[0]
+            raise CannotRunError(f"no cell matches {pattern!r}; the nearest is {nearest!r}")
+        wanted.update(matches)
+    index, count = shard
+    return [cell for cell in cells if cell.id in wanted][index - 1 :: count]

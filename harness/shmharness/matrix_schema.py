@@ -1,0 +1,153 @@
+"""What a matrix file may hold, and messages for what it may not."""
+
+import difflib
+import math
+import re
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from shmharness.cell import Share, Transport
+from shmharness.engines.docker_line import PASS_THROUGH
+from shmharness.errors import CannotRunError
+from shmharness.sizes import parse_size
+
+FORMAT = 1
+
+
+def _size(value: object) -> object:
+    return parse_size(value) if isinstance(value, str) else value
+
+
+def _ipc(value: object) -> object:
+    if isinstance(value, str) and value.startswith("container:") and value != "container:":
+        raise ValueError('write "container": the harness starts the donor itself')
+    return "container" if value == "container:" else value
+
+
+def _user(value: object) -> object:
+    if not re.fullmatch(r"\d+(:\d+)?", str(value), re.ASCII):
+        raise ValueError(f'{value!r} is not a numeric user, such as "1000:1000"')
+    return str(value)
+
+
+def _docker_options(options: dict[str, Any]) -> dict[str, Any]:
+    for name, value in options.items():
+        if name not in PASS_THROUGH:
+            raise ValueError(_NOT_PASSED.get(name) or _unknown("Docker option", name, PASS_THROUGH))
+        try:
+            pydantic.TypeAdapter(PASS_THROUGH[name].kind).validate_python(value, strict=True)
+        except pydantic.ValidationError as error:
+            raise ValueError(f"{name}: {error.errors()[0]['msg']}, not {value!r}") from None
+    if odd := [volume for volume in options.get("volumes", ()) if not re.match("/.*:/", volume)]:
+        raise ValueError(f'volumes: write {odd[0]!r} as "/host/path:/container/path"')
+    return options
+
+
+_NOT_PASSED = {
+    "privileged": "cells are never privileged",
+    **dict.fromkeys(
+        ("network", "network_mode", "ports", "publish_all_ports"), "cells get no outside network"
+    ),
+    **{
+        option: f"set the key {key} in place of docker.{option}"
+        for option, key in {
+            "shm_size": "shm_size",
+            "ipc_mode": "ipc",
+            "mem_limit": "memory",
+            "nano_cpus": "cpus",
+            "user": "user",
+            "read_only": "read_only",
+        }.items()
+    },
+}
+
+Size = Annotated[int, BeforeValidator(_size), Field(ge=0, lt=1 << 62)]
+
+
+class _Table(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Settings(_Table):
+    """Each key can be fixed for a group, or be one of its axes."""
+
+    shm_size: Size | None = None
+    ipc: Annotated[
+        Literal["private", "shareable", "host", "none", "container"], BeforeValidator(_ipc)
+    ] = "private"
+    donor_shm_size: Size | None = None
+    shm: Literal["normal", "full", "read-only"] = "normal"
+    memfd: Literal["allowed", "denied"] = "allowed"
+    user: Annotated[str, BeforeValidator(_user)] | None = None
+    read_only: bool = False
+    drop_capabilities: bool = False
+    memory: Annotated[Size, Field(ge=6 << 20)] | None = None
+    cpus: Annotated[float, Field(ge=0.01)] | None = None
+    one_cpu: bool = False
+    share: Literal[Share, "none"] = "none"
+    docker: Annotated[dict[str, Any], AfterValidator(_docker_options)] = {}
+
+    transport: Literal[Transport, "auto"] = "auto"
+    expect: Literal[Transport, "none"] | None = None
+    address: Literal["unix", "tcp"] | None = None
+    timeout: Annotated[float, Field(gt=0)] = 300.0
+
+
+class Group(Settings):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._+-]{0,59}$")]
+    axes: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    exclude: list[Annotated[dict[str, Any], Field(min_length=1)]] = []
+
+    @property
+    def cell_count(self) -> int:
+        return math.prod(map(len, self.axes.values()))
+
+
+class MatrixFile(_Table):
+    format: int
+    group: Annotated[list[dict[str, Any]], Field(min_length=1)]
+
+
+Model = TypeVar("Model", bound=_Table)
+
+
+def check(model: type[Model], table: Mapping[str, Any], where: str) -> Model:
+    try:
+        return model.model_validate(table)
+    except pydantic.ValidationError as error:
+        # A misspelt key also shows as a missing one, and the misspelling is the news.
+        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        raise CannotRunError(f"{where}: {_describe(model, first)}") from None
+
+
+def _describe(model: type[_Table], error: Mapping[str, Any]) -> str:
+    key, value = ".".join(map(str, error["loc"])), error["input"]
+    match error["type"]:
+        case "extra_forbidden":
+            return _unknown("key", key, model.model_fields)
+        case "missing":
+            return f"the key {key!r} is missing"
+        case "literal_error":
+            return f"{key}: " + _unknown(
+                "value", value, _choices(model.model_fields[key].annotation)
+            )
+        case "value_error":
+            return f"{key}: {error['ctx']['error']}"
+    return f"{key}: {error['msg']}, not {value!r}"
+
+
+def _choices(annotation: Any) -> list[str]:
+    if isinstance(annotation, str):
+        return [annotation]
+    return [choice for part in typing.get_args(annotation) for choice in _choices(part)]
+
+
+def _unknown(kind: str, given: object, valid: Iterable[str]) -> str:
+    names = list(valid)
+    nearest = difflib.get_close_matches(str(given).lower(), names, n=1, cutoff=0.5)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"use one of: {', '.join(names)}"
+    return f"unknown {kind} {given!r}; {hint}"

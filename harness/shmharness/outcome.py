@@ -1,0 +1,54 @@
+"""What a cell reports from inside. Plain dataclasses, because every container imports this."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Verdict = Literal["pass", "fail", "unknown", "not-run"]
+FILE_NAME = "outcome.json"
+
+
+@dataclass(frozen=True)
+class Problem:
+    check: str  # a short, stable name
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.check}: {self.detail}"
+
+
+@dataclass(frozen=True)
+class Facts:
+    """A container as it looks from inside."""
+
+    shm_size: int | None
+    shm_free: int | None
+    shm_read_only: bool
+    shm_device: int | None
+    ipc_namespace: str
+    network_namespace: str
+    memfd_allowed: bool
+    uid: int
+    root_read_only: bool
+    has_capabilities: bool
+    memory_limit: int | None
+    cpu_quota: float | None
+    cpu_count: int
+
+
+@dataclass(frozen=True)
+class Connection:
+    transport: str | None
+    selection: list[str]
+
+
+@dataclass
+class Outcome:
+    verdict: Verdict
+    problems: list[Problem] = field(default_factory=list)
+    containers: list[Facts] = field(default_factory=list)
+    connections: list[Connection] = field(default_factory=list)
+    tests_passed: int = 0
+
+    @classmethod
+    def because(cls, verdict: Verdict, check: str, detail: str) -> "Outcome":
+        return cls(verdict, [Problem(check, detail)])

@@ -1,0 +1,46 @@
+"""Phrases that every kind of report uses."""
+
+import dataclasses
+import re
+
+from shmharness.cell import Conditions
+from shmharness.results import CellResult
+from shmharness.sizes import format_size
+
+_SIZES = ("shm_size", "donor_shm_size", "memory")
+_COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def as_text(text: str) -> str:
+    """Without what a terminal would obey, or XML would reject."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", _COLOUR_CODES.sub("", text.replace("\r\n", "\n")))
+
+
+def describe_conditions(conditions: Conditions) -> str:
+    usual = dataclasses.asdict(Conditions())
+    words = []
+    for key, value in dataclasses.asdict(conditions).items():
+        if value != usual[key]:
+            shown = format_size(value) if key in _SIZES else value
+            words.append(key if value is True or key == "docker" else f"{key}={shown}")
+    return " ".join(words) or "defaults"
+
+
+def observed_shm(cell: CellResult) -> str:
+    if not cell.worst.outcome.containers:
+        return ""
+    size = cell.observed["shm_size"]
+    if size is None:
+        return "none"
+    return format_size(size) if size < 1 << 30 else f"{size / (1 << 30):.3g}g"
+
+
+def evidence(cell: CellResult) -> str:
+    """What the verdict rests on."""
+    outcome = cell.worst.outcome
+    words = [f"{outcome.tests_passed} tests passed"] if outcome.tests_passed else []
+    if len(cell.runs) > 1 and cell.failure_rate is not None:
+        failed = sum(run.outcome.verdict == "fail" for run in cell.runs)
+        words.append(f"{failed} of {len(cell.runs)} runs failed ({cell.failure_rate:.0%})")
+    return ", ".join(words)

@@ -1,0 +1,108 @@
+"""results.json: what a run found. Everything in the reports comes from here."""
+
+import collections
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+
+from shmharness.cell import Cell, Conditions
+from shmharness.errors import CannotRunError
+from shmharness.outcome import Outcome, Verdict
+
+FORMAT = 1
+FILE_NAME = "results.json"
+
+# Worst first.
+VERDICTS: tuple[Verdict, ...] = ("fail", "unknown", "not-run", "pass")
+
+
+@dataclass
+class Run:
+    """One execution of a cell."""
+
+    seed: int
+    outcome: Outcome
+    seconds: float = 0.0
+    folder: str = ""  # its logs, relative to results.json
+    commands: list[str] = field(default_factory=list)
+
+
+class CellResult(pydantic.BaseModel):
+    """The keys above `spec` sum up the runs, and speak of the worst."""
+
+    id: str
+    conditions: Conditions
+    observed: dict[str, Any]
+    expected: str | None
+    selected: str | None
+    verdict: Verdict
+    failure_rate: float | None
+    warnings: list[str]
+    spec: Cell
+    runs: list[Run]
+
+    @classmethod
+    def of(cls, cell: Cell, runs: list[Run]) -> "CellResult":
+        outcome = _worst(runs).outcome
+        verdicts = [run.outcome.verdict for run in runs if run.outcome.verdict != "not-run"]
+        return cls(
+            id=cell.id,
+            conditions=cell.conditions,
+            observed={"shm_size": outcome.containers[0].shm_size if outcome.containers else None},
+            expected=None if cell.expect == "none" else cell.expect,
+            selected=outcome.connections[0].transport if outcome.connections else None,
+            verdict=outcome.verdict,
+            failure_rate=verdicts.count("fail") / len(verdicts) if verdicts else None,
+            warnings=cell.conditions.ignored_settings(),
+            spec=cell,
+            runs=runs,
+        )
+
+    @property
+    def worst(self) -> Run:
+        return _worst(self.runs)
+
+
+def _worst(runs: list[Run]) -> Run:
+    return min(runs, key=lambda run: VERDICTS.index(run.outcome.verdict))
+
+
+class Results(pydantic.BaseModel):
+    format: Literal[1] = 1
+    engine: str
+    engine_note: str
+    matrix: str
+    shard: tuple[int, int] = (1, 1)
+    started: str
+    seconds: float
+    cells: list[CellResult]
+
+    @property
+    def tally(self) -> str:
+        counts = collections.Counter(cell.verdict for cell in self.cells)
+        words = [f"{counts['pass']} passed", f"{counts['fail']} failed"]
+        words += [f"{counts[other]} {other}" for other in ("unknown", "not-run") if counts[other]]
+        return ", ".join(words)
+
+    def exit_status(self, *, engine_was_named: bool) -> int:
+        verdicts = {cell.verdict for cell in self.cells}
+        if verdicts & {"fail", "unknown"}:
+            return 1
+        return 2 if verdicts == {"not-run"} or (engine_was_named and "not-run" in verdicts) else 0
+
+
+def read(folder: Path) -> Results:
+    path = folder / FILE_NAME
+    try:
+        document = json.loads(path.read_bytes())
+        if isinstance(document, dict) and document.get("format") != FORMAT:
+            found = document.get("format")
+            raise CannotRunError(f"{path} has format {found!r}, and this release reads {FORMAT}")
+        return Results.model_validate(document)
+    except FileNotFoundError:
+        raise CannotRunError(f"{path} does not exist; give the --out folder of a run") from None
+    except ValueError as error:
+        raise CannotRunError(f"{path} is not a results file: {error}") from None

@@ -1,0 +1,96 @@
+"""Runs cells on an engine, several at once."""
+
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import pydantic
+
+from shmharness import outcome
+from shmharness.cell import Cell
+from shmharness.engines.base import Engine, Launch, LaunchError
+from shmharness.inside.job import Job
+from shmharness.inside.observe import observe
+from shmharness.outcome import Outcome
+from shmharness.results import CellResult, Run
+
+_POLL_SECONDS = 0.2
+_OUTCOME = pydantic.TypeAdapter(Outcome)
+_INTERRUPTED = Outcome.because("not-run", "interrupted", "the run was interrupted")
+
+
+@dataclass
+class Runner:
+    engine: Engine
+    out: Path
+    cancelled: threading.Event
+    on_start: Callable[[Cell], None]
+    on_end: Callable[[Cell, Run], None]
+
+    def run(self, cells: Sequence[Cell], seeds: Sequence[int], jobs: int) -> list[CellResult]:
+        with ThreadPoolExecutor(jobs) as pool:
+            futures = [[pool.submit(self._run, cell, seed) for seed in seeds] for cell in cells]
+            try:
+                return [
+                    CellResult.of(cell, [future.result() for future in runs])
+                    for cell, runs in zip(cells, futures, strict=True)
+                ]
+            except BaseException:
+                self.cancelled.set()
+                raise
+
+    def _run(self, cell: Cell, seed: int) -> Run:
+        if self.cancelled.is_set():
+            return Run(seed, _INTERRUPTED)
+        self.on_start(cell)
+        started = time.monotonic()
+        if reason := self.engine.why_not(cell):
+            run = Run(seed, Outcome.because("not-run", "engine", reason))
+        else:
+            run = self._launch(cell, seed)
+        run.seconds = round(time.monotonic() - started, 2)
+        self.on_end(cell, run)
+        return run
+
+    def _launch(self, cell: Cell, seed: int) -> Run:
+        host = observe()
+        job = Job(cell, seed, host.ipc_namespace, host.shm_device)
+        kept = Path("cells", cell.id, str(seed))
+        with tempfile.TemporaryDirectory(prefix="shmh", ignore_cleanup_errors=True) as private:
+            # Open to whichever user the containers run as, inside a folder that only we can enter.
+            folder = Path(private, "cell")
+            folder.mkdir()
+            folder.chmod(0o777)
+            try:
+                with self.engine.launch(job, folder) as launch:
+                    found = self._await(launch, cell, folder)
+            except LaunchError as error:
+                found = Outcome.because("unknown", "launch", str(error))
+            _keep_files(folder, self.out / kept)
+        return Run(seed, found, folder=str(kept), commands=self.engine.commands(job))
+
+    def _await(self, launch: Launch, cell: Cell, folder: Path) -> Outcome:
+        deadline = time.monotonic() + cell.timeout
+        while (ending := launch.ending()) is None:
+            if self.cancelled.wait(_POLL_SECONDS):
+                return _INTERRUPTED
+            if time.monotonic() > deadline:
+                return Outcome.because("fail", "hang", f"not done after {cell.timeout:g} s")
+        try:
+            return _OUTCOME.validate_json((folder / outcome.FILE_NAME).read_bytes())
+        except (FileNotFoundError, pydantic.ValidationError):
+            return Outcome.because("fail", "crash", f"the cell {ending} before it had a verdict")
+
+
+def _keep_files(folder: Path, kept: Path) -> None:
+    shutil.rmtree(kept, ignore_errors=True)
+    kept.mkdir(parents=True)
+    for entry in os.scandir(folder):
+        if entry.is_file(follow_symlinks=False) and entry.name != outcome.FILE_NAME:
+            shutil.copyfile(entry, kept / entry.name)

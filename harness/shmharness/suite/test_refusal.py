@@ -1,0 +1,18 @@
+"""For cells in which no allowed transport can work."""
+
+import pytest
+
+import shmtransport
+from shmharness.inside import ends
+from shmharness.suite.support import Pair
+
+
+def test_every_reason_is_given(pair: Pair) -> None:
+    with pytest.raises(shmtransport.NoTransportError) as caught:
+        ends.join(pair.stage, *pair.processes)
+    attempts = caught.value.selection
+    assert tuple(attempt.transport for attempt in attempts) == shmtransport.TRANSPORTS
+    for attempt in attempts:
+        assert not attempt.ok
+        assert ";" in attempt.reason, "a reason has a cause, and then a fix"
+        assert attempt.reason in str(caught.value)
