@@ -1,0 +1,184 @@
+import collections
+import json
+import os
+import types
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shmtransport
+from shmtransport import _handshake, _wire
+from shmtransport._handshake import Role, Standing
+from shmtransport._options import make_options
+from support import KEY, PATIENCE, new_address, running
+
+
+class Talk:
+    """One side of a conversation in memory. What it says goes through the real encoding."""
+
+    def __init__(self, hears, says):
+        self.hears, self.says, self.said = hears, says, []
+
+    async def send(self, kind, /, **fields):
+        self.said.append(decode(_wire.encode(kind, **fields)))
+        self.says.append(self.said[-1])
+
+    @types.coroutine
+    def receive(self):
+        while not self.hears:
+            yield
+        return self.hears.popleft()
+
+
+def decode(data, step=1 << 20):
+    decoder = _wire.Decoder()
+    while data:
+        size = min(step, decoder.missing)
+        piece, data = data[:size], data[size:]
+        if message := decoder.feed(piece):
+            return message
+    return None
+
+
+def outcomes(*coroutines):
+    results = {}
+    for _ in range(10):
+        for steps in coroutines:
+            try:
+                steps in results or steps.send(None)
+            except StopIteration:
+                results[steps] = "admitted"
+            except shmtransport.TransportError as error:
+                results[steps] = error
+    return [results[steps] for steps in coroutines]
+
+
+def meet(standing, listener_options, connector_options):
+    forth, back = collections.deque(), collections.deque()
+    talks = {Role.LISTENER: Talk(forth, back), Role.CONNECTOR: Talk(back, forth)}
+
+    async def shake(role, options):
+        await _handshake.admit(talks[role], role, make_options(**options), standing)
+        await _handshake.agree(talks[role], role, make_options(**options))
+
+    ends = shake(Role.LISTENER, listener_options), shake(Role.CONNECTOR, connector_options)
+    return outcomes(*ends), talks
+
+
+KEYED, OTHER_KEY, OPEN = {"authkey": KEY}, {"authkey": b"other"}, {"insecure": True}
+
+
+@pytest.mark.parametrize(
+    ("standing", "listener", "connector", "admitted"),
+    [
+        (Standing.SAME_USER, {}, {}, True),
+        (Standing.SAME_USER, KEYED, {}, True),
+        (Standing.OTHER_USER, {}, {}, False),
+        (Standing.OTHER_USER, KEYED, KEYED, True),
+        (Standing.OTHER_USER, {}, KEYED, False),
+        (Standing.OTHER_USER, OPEN, {}, False),
+        (Standing.OTHER_USER, OPEN, OPEN, True),
+        (Standing.UNKNOWN, KEYED, KEYED, True),
+        (Standing.UNKNOWN, KEYED, OTHER_KEY, False),
+        (Standing.UNKNOWN, KEYED, OPEN, False),
+        (Standing.UNKNOWN, KEYED | OPEN, {}, False),
+        (Standing.UNKNOWN, OPEN, KEYED, False),
+        (Standing.UNKNOWN, OPEN, {}, True),
+    ],
+)
+def test_who_gets_in(standing, listener, connector, admitted):
+    for outcome in meet(standing, listener, connector)[0]:
+        assert (
+            outcome == "admitted" if admitted else type(outcome) is shmtransport.AuthenticationError
+        )
+
+
+def test_stranger_gets_no_proof_to_guess_the_key_from():
+    talks = meet(Standing.UNKNOWN, KEYED, OTHER_KEY)[1]
+    assert [message["type"] for message in talks[Role.LISTENER].said] == ["hello", "refuse"]
+
+
+def test_recorded_proof_does_not_work_again():
+    recorded = meet(Standing.UNKNOWN, KEYED, KEYED)[1][Role.CONNECTOR].said
+    talk = Talk(collections.deque(recorded), [])
+    (outcome,) = outcomes(
+        _handshake.admit(talk, Role.LISTENER, make_options(**KEYED), Standing.UNKNOWN)
+    )
+    assert type(outcome) is shmtransport.AuthenticationError
+
+
+def test_mirror_cannot_pass_for_the_listener():
+    echo = collections.deque()
+    steps = _handshake.admit(
+        Talk(echo, echo), Role.CONNECTOR, make_options(**KEYED), Standing.UNKNOWN
+    )
+    assert type(outcomes(steps)[0]) is shmtransport.AuthenticationError
+
+
+@pytest.mark.parametrize(("versions", "works"), [([2, 3], False), ([1, 2], True)])
+def test_other_release_works_or_is_a_protocol_error(versions, works):
+    heard = [
+        {"type": "hello", "versions": versions, "nonce": "", "a new key": 1},
+        {"type": "proof", "mac": ""},
+    ]
+    talk = Talk(collections.deque(heard), [])
+    (outcome,) = outcomes(
+        _handshake.admit(talk, Role.CONNECTOR, make_options(), Standing.SAME_USER)
+    )
+    assert outcome == "admitted" if works else "the same release" in str(outcome)
+
+
+def test_hello_is_framed_as_every_release_expects():
+    body = b'{"type": "hello", "versions": [1], "nonce": "n"}'
+    assert _wire.encode("hello", versions=[1], nonce="n") == b"SHMT\x30\0" + body
+
+
+_json = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(),
+    lambda inner: st.lists(inner, max_size=3),
+    max_leaves=4,
+)
+_bodies = st.fixed_dictionaries(
+    {"type": st.sampled_from([*_wire._FIELDS, "other", 3])},
+    optional=dict.fromkeys(["versions", "nonce", "mac", "reason", "error", "token"], _json),
+).map(lambda message: json.dumps(message).encode())
+_frames = (_bodies | st.binary()).map(lambda body: b"SHMT" + len(body).to_bytes(2, "little") + body)
+
+
+@given(_frames | st.binary())
+def test_decoder_gives_the_same_fed_whole_or_byte_by_byte(data):
+    def result(step):
+        try:
+            return decode(data, step)
+        except shmtransport.ProtocolError:
+            return "rejected"
+
+    assert result(1) == result(1 << 20)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+@pytest.mark.parametrize(
+    ("kind", "key", "result"),
+    [
+        ("abstract", None, "AuthenticationError"),
+        ("abstract", KEY, "shm-memfd"),
+        ("file", KEY, "shm-memfd"),
+    ],
+)
+def test_real_other_user_needs_the_key(tmp_path, kind, key, result):
+    client = f"""
+        os.chroot(sys.argv[2])
+        os.setuid(12345)
+        try:
+            print(shmtransport.connect(sys.argv[1], {PATIENCE}, authkey={key!r}).transport)
+        except shmtransport.TransportError as error:
+            print(type(error).__name__)
+    """
+    tmp_path.chmod(0o755)
+    address = f"unix://{tmp_path}/door" if kind == "file" else new_address()
+    with (
+        shmtransport.listen(address, authkey=key),
+        running(client, address.replace(str(tmp_path), ""), tmp_path) as process,
+    ):
+        assert process.stdout.readline().strip() == result

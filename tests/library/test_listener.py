@@ -1,0 +1,171 @@
+import contextlib
+import errno
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import shmtransport
+from support import KEY, PATIENCE, in_thread, listen, new_address, run, running
+
+
+def raw_client(listener):
+    scheme, _, place = listener.address.partition("://")
+    if scheme == "tcp":
+        host, port = place.rsplit(":", 1)
+        return socket.create_connection((host, int(port)))
+    client = socket.socket(socket.AF_UNIX)
+    client.connect(place.replace("@", "\0"))
+    return client
+
+
+def assert_serves(listener):
+    with shmtransport.connect(listener.address, PATIENCE, authkey=KEY) as near:
+        near.send(b"hello")
+        with listener.accept(PATIENCE) as far:
+            assert far.recv(PATIENCE) == b"hello"
+
+
+def test_silent_and_garbage_clients_hold_up_nobody(transport):
+    with listen(transport) as listener, contextlib.ExitStack() as clients:
+        for opening in (b"", b"GET / HTTP/1.1\r\n\r\n", b"SHMT", b"SHMT\xff\xff", b"SHMT\2\0[]"):
+            clients.enter_context(raw_client(listener)).sendall(opening)
+        assert_serves(listener)
+
+
+def test_silent_clients_cannot_use_up_the_descriptors():
+    server = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        listener = shmtransport.listen("tcp://127.0.0.1:0", authkey=KEY)
+        print(listener.address)
+        with listener.accept() as pipe:
+            pipe.send(pipe.transport.encode())
+    """
+    with running(server) as process, contextlib.ExitStack() as clients:
+        address = process.stdout.readline().strip()
+        for _ in range(70):
+            clients.enter_context(socket.create_connection(("127.0.0.1", address.split(":")[-1])))
+        pipe = shmtransport.connect(address, PATIENCE, authkey=KEY)
+        assert pipe.recv(PATIENCE) == b"shm-memfd"
+
+
+def test_timeout_of_accept_says_who_was_turned_away():
+    with listen("tcp") as listener:
+        with pytest.raises(shmtransport.AuthenticationError):
+            shmtransport.connect(listener.address, authkey=b"wrong")
+        with pytest.raises(TimeoutError, match="a different authkey"):
+            listener.accept(0.5)
+
+
+def test_close_ends_a_waiting_accept_and_spares_accepted_pipes():
+    listener = listen("shm-memfd")
+    near = shmtransport.connect(listener.address)
+    far = listener.accept(PATIENCE)
+    with in_thread(listener.accept) as waiting:
+        listener.close()
+        with pytest.raises(shmtransport.ClosedError):
+            waiting.result(PATIENCE)
+    near.send(b"still here")
+    assert far.recv(PATIENCE) == b"still here"
+
+
+def test_close_tells_clients_that_were_never_accepted(transport):
+    with listen(transport) as listener:
+        pipe = shmtransport.connect(listener.address, authkey=KEY)
+    with pytest.raises(shmtransport.PeerClosedError):
+        pipe.recv(PATIENCE)
+
+
+def test_restart_after_a_kill_though_a_forked_child_lives_on(tmp_path):
+    address = f"unix://{tmp_path}/app.sock"
+    server = """
+        listener = shmtransport.listen(sys.argv[1])
+        if os.fork() == 0:
+            try:
+                listener.accept(0)
+            except shmtransport.ClosedError:
+                listener.close()
+                print("child ready")
+        sys.stdin.read()
+    """
+    with running(server, address) as process:
+        assert process.stdout.readline() == "child ready\n"
+        with pytest.raises(OSError, match="cannot listen on") as caught:
+            shmtransport.listen(address)
+        assert caught.value.errno == errno.EADDRINUSE
+        process.kill()
+        process.wait()
+        assert (tmp_path / "app.sock").exists()
+        with shmtransport.listen(address) as listener:
+            assert_serves(listener)
+    assert not (tmp_path / "app.sock").exists()
+
+
+def test_file_that_is_not_a_socket_is_never_removed(tmp_path):
+    (tmp_path / "notes").write_text("precious")
+    with pytest.raises(FileExistsError):
+        shmtransport.listen(f"unix://{tmp_path}/notes")
+    assert (tmp_path / "notes").read_text() == "precious"
+
+
+def test_connect_waits_for_a_listener_that_starts_late():
+    address = new_address()
+    with in_thread(shmtransport.connect, address) as connecting:
+        time.sleep(0.2)
+        with shmtransport.listen(address):
+            assert connecting.result(PATIENCE).transport == "shm-memfd"
+
+
+def test_timeout_of_connect_names_the_cause(tmp_path):
+    with pytest.raises(TimeoutError, match="socket file does not exist"):
+        shmtransport.connect(f"unix://{tmp_path}/absent", 0.05)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as mute,
+        pytest.raises(TimeoutError, match="answer"),
+    ):
+        shmtransport.connect(f"tcp://127.0.0.1:{mute.getsockname()[1]}", 0.05)
+
+
+def test_other_kind_of_server_is_a_protocol_error():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"tcp://127.0.0.1:{server.getsockname()[1]}"
+        with in_thread(shmtransport.connect, address) as connecting, server.accept()[0] as client:
+            client.sendall(b"SSH-2.0-OpenSSH\r\n")
+            with pytest.raises(shmtransport.ProtocolError, match="not shmtransport"):
+                connecting.result(PATIENCE)
+
+
+def test_listener_takes_the_whole_backlog():
+    with listen("tcp") as listener:
+        port = listener.address.split(":")[-1]
+        row = subprocess.check_output(["ss", "-Hltn", f"sport = :{port}"], text=True)
+    assert row.split()[2] == Path("/proc/sys/net/core/somaxconn").read_text().strip()
+
+
+def test_both_tcp_ends_set_nodelay():
+    source = """
+        with shmtransport.listen("tcp://127.0.0.1:0", authkey=KEY, transports=["tcp"]) as listener:
+            pipes = shmtransport.connect(listener.address, authkey=KEY), listener.accept()
+        for number in range(3, 20):
+            if os.path.exists(f"/proc/self/fd/{number}"):
+                with socket.fromfd(number, socket.AF_INET, socket.SOCK_STREAM) as sock:
+                    print(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
+    """
+    assert run(source).split() == ["1", "1"]
+
+
+@pytest.mark.parametrize(("transport", "calls"), [("tcp", 100), ("uds", 100), ("shm-memfd", 0)])
+def test_system_calls_that_a_message_takes(tmp_path, transport, calls):
+    source = """
+        listener = shmtransport.listen("tcp://127.0.0.1:0", authkey=KEY, transports=sys.argv[1:])
+        near, far = shmtransport.connect(listener.address, authkey=KEY), listener.accept()
+        os.getppid()
+        for _ in range(100):
+            near.send(bytes(100))
+        os.getppid()
+    """
+    run(source, transport, before=["strace", "-o", tmp_path / "trace"])
+    assert len((tmp_path / "trace").read_text().split("getppid")[-2].splitlines()) - 1 == calls

@@ -1,0 +1,75 @@
+import pytest
+
+import shmtransport
+from shmtransport._address import parse_address
+from support import KEY, PATIENCE, new_address
+
+
+@pytest.mark.parametrize(
+    "text", ["unix:///run/a b.sock", "unix://@name", "tcp://127.0.0.1:0", "tcp://[::1]:80"]
+)
+def test_address_reads_back_as_written(text):
+    assert str(parse_address(text)) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "/run/a.sock",
+        "unix://",
+        "unix://@",
+        "tcp://host",
+        "tcp://:1",
+        "tcp://h:1/x",
+        "udp://h:1",
+    ],
+)
+def test_bad_address_shows_the_forms(text):
+    with pytest.raises(ValueError, match="tcp://host:port"):
+        shmtransport.connect(text)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"address": "tcp://h:70000"}, ValueError, "out of range"),
+        ({"address": "unix:///" + "x" * 107}, ValueError, "107 bytes"),
+        ({"address": "tcp://127.0.0.1:0"}, ValueError, "authkey"),
+        ({"transports": ["shm"]}, ValueError, "shm-memfd, shm-posix, uds, tcp"),
+        ({"transports": []}, ValueError, "must name some"),
+        ({"transports": "uds"}, TypeError, "list"),
+        ({"authkey": "text"}, TypeError, "bytes"),
+        ({"authkey": b""}, ValueError, "empty"),
+        ({"ring_bytes": 0}, ValueError, "from 1024"),
+        ({"ring_bytes": "1m"}, TypeError, "whole number"),
+        ({"max_message_bytes": -1}, ValueError, "from 0"),
+    ],
+)
+def test_bad_option_is_named(options, error, words):
+    with pytest.raises(error, match=words):
+        shmtransport.listen(**{"address": new_address(), **options})
+
+
+def test_environment_sets_defaults_and_arguments_win(monkeypatch):
+    monkeypatch.setenv("SHMTRANSPORT_TRANSPORTS", " uds, shm-posix,")
+    monkeypatch.setenv("SHMTRANSPORT_AUTHKEY", KEY.decode())
+    with shmtransport.listen("tcp://127.0.0.1:0") as listener:
+        assert shmtransport.connect(listener.address, authkey=KEY).transport == "shm-posix"
+        assert shmtransport.connect(listener.address, transports=["uds"]).transport == "uds"
+
+
+def test_typo_in_the_environment_is_blamed_on_it(monkeypatch):
+    monkeypatch.setenv("SHMTRANSPORT_TRANSPORTS", "udp")
+    with pytest.raises(ValueError, match="SHMTRANSPORT_TRANSPORTS"):
+        shmtransport.listen(new_address())
+
+
+@pytest.mark.parametrize(
+    ("listener_asks", "connector_asks", "gets"),
+    [(None, None, 1 << 20), (8 << 20, None, 8 << 20), (1 << 20, 1 << 16, 1 << 16)],
+)
+def test_ring_size_is_the_smaller_of_those_asked_for(listener_asks, connector_asks, gets):
+    with shmtransport.listen(new_address(), ring_bytes=listener_asks) as listener:
+        pipe = shmtransport.connect(listener.address, PATIENCE, ring_bytes=connector_asks)
+    assert gets <= pipe.ring_bytes < gets + 32768
