@@ -73,6 +73,8 @@ class Cell:
     transport: Transport | Literal["auto"] = "auto"
     address: Literal["unix", "tcp"] = "unix"
     timeout: float = 300.0
+    fault: str | None = None  # run this in place of the conformance suite
+    rounds: int = 1
 
     @property
     def transports(self) -> list[str] | None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from shmharness.cell import Cell, Conditions
 from shmharness.errors import CannotRunError
+from shmharness.faults.catalog import FAULTS
 from shmharness.matrix_schema import FORMAT, Group, MatrixFile, Settings, check
 
 MOST_CELLS = 10_000
@@ -101,6 +102,7 @@ def _make_cell(name: str, settings: Settings, where: str) -> Cell:
             f'{where}: cell {name!r} has to name its transport, as in expect = "shm-memfd"'
         )
     over_tcp = settings.transport == "tcp" if not conditions.share else conditions.share != "folder"
+    fault = None if settings.fault == "none" else settings.fault
     cell = Cell(
         id=name,
         conditions=conditions,
@@ -108,6 +110,8 @@ def _make_cell(name: str, settings: Settings, where: str) -> Cell:
         transport=settings.transport,
         address=settings.address or ("tcp" if over_tcp else "unix"),
         timeout=settings.timeout,
+        fault=fault,
+        rounds=settings.rounds or (FAULTS[fault].rounds if fault else 1),
     )
     if conflict := _conflict(cell):
         raise CannotRunError(f"{where}: cell {name!r}: {conflict}")
@@ -128,6 +132,10 @@ def _conflict(cell: Cell) -> str | None:
         return f'with ipc = "{conditions.ipc}" the pair would share ipc too; use share = "ipc+tcp"'
     if conditions.share and (cell.address == "unix") != (conditions.share == "folder"):
         return f'share = "{conditions.share}" leaves no way to a {cell.address} address'
+    if cell.fault and cell.expect == "none":
+        return 'a fault needs a pipe, so it cannot go with expect = "none"'
+    if cell.fault and (need := FAULTS[cell.fault].needs) and not need.is_met(cell):
+        return f"the fault {cell.fault} needs {need.words}"
     return None
 
 

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from shmharness.cell import Share, Transport
 from shmharness.engines.docker_line import PASS_THROUGH
 from shmharness.errors import CannotRunError
+from shmharness.faults.catalog import FAULTS
 from shmharness.sizes import parse_size
 
 FORMAT = 1
@@ -32,6 +33,12 @@ def _user(value: object) -> object:
     if not re.fullmatch(r"\d+(:\d+)?", str(value), re.ASCII):
         raise ValueError(f'{value!r} is not a numeric user, such as "1000:1000"')
     return str(value)
+
+
+def _fault(name: str) -> str:
+    if name != "none" and name not in FAULTS:
+        raise ValueError(_unknown("fault", name, ["none", *FAULTS]))
+    return name
 
 
 def _docker_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -95,6 +102,8 @@ class Settings(_Table):
     expect: Literal[Transport, "none"] | None = None
     address: Literal["unix", "tcp"] | None = None
     timeout: Annotated[float, Field(gt=0)] = 300.0
+    fault: Annotated[str, AfterValidator(_fault)] = "none"
+    rounds: Annotated[int, Field(ge=1, le=100_000)] | None = None
 
 
 class Group(Settings):

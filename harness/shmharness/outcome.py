@@ -33,12 +33,23 @@ class Facts:
     memory_limit: int | None
     cpu_quota: float | None
     cpu_count: int
+    sysctls: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Connection:
     transport: str | None
     selection: list[str]
+
+
+@dataclass(frozen=True)
+class FaultRecord:
+    name: str
+    seconds: float  # into the cell's history
+    fired: bool
+    detail: str
+    kills: int = 0
+    noticed_ms: float | None = None  # until the survivor raised
 
 
 @dataclass
@@ -48,6 +59,8 @@ class Outcome:
     containers: list[Facts] = field(default_factory=list)
     connections: list[Connection] = field(default_factory=list)
     tests_passed: int = 0
+    faults: list[FaultRecord] = field(default_factory=list)
+    messages_checked: int = 0
 
     @classmethod
     def because(cls, verdict: Verdict, check: str, detail: str) -> "Outcome":

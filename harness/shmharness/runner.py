@@ -15,6 +15,8 @@ import pydantic
 from shmharness import outcome
 from shmharness.cell import Cell
 from shmharness.engines.base import Engine, Launch, LaunchError
+from shmharness.faults.catalog import missing_program
+from shmharness.inside import requests
 from shmharness.inside.job import Job
 from shmharness.inside.observe import observe
 from shmharness.outcome import Outcome
@@ -50,7 +52,7 @@ class Runner:
             return Run(seed, _INTERRUPTED)
         self.on_start(cell)
         started = time.monotonic()
-        if reason := self.engine.why_not(cell):
+        if reason := self.engine.why_not(cell) or missing_program(cell):
             run = Run(seed, Outcome.because("not-run", "engine", reason))
         else:
             run = self._launch(cell, seed)
@@ -62,7 +64,10 @@ class Runner:
         host = observe()
         job = Job(cell, seed, host.ipc_namespace, host.shm_device)
         kept = Path("cells", cell.id, str(seed))
-        with tempfile.TemporaryDirectory(prefix="shmh", ignore_cleanup_errors=True) as private:
+        # Not under TMPDIR, which may be deep: socket paths have to fit in 108 bytes.
+        with tempfile.TemporaryDirectory(
+            prefix="shmh", dir="/tmp", ignore_cleanup_errors=True
+        ) as private:
             # Open to whichever user the containers run as, inside a folder that only we can enter.
             folder = Path(private, "cell")
             folder.mkdir()
@@ -78,6 +83,7 @@ class Runner:
     def _await(self, launch: Launch, cell: Cell, folder: Path) -> Outcome:
         deadline = time.monotonic() + cell.timeout
         while (ending := launch.ending()) is None:
+            requests.answer(folder, launch.act)
             if self.cancelled.wait(_POLL_SECONDS):
                 return _INTERRUPTED
             if time.monotonic() > deadline:

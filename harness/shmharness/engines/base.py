@@ -6,6 +6,7 @@ from typing import Protocol
 
 from shmharness.cell import Cell
 from shmharness.inside.job import Job
+from shmharness.inside.requests import Reply, Request
 
 
 class LaunchError(Exception):
@@ -15,6 +16,9 @@ class LaunchError(Exception):
 class Launch(Protocol):
     def ending(self) -> str | None:
         """How the main container ended, as in "exited with 1", or None while it runs."""
+
+    def act(self, request: Request) -> Reply:
+        """Do to a container what only the engine can."""
 
 
 class Engine(Protocol):

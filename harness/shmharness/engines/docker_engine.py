@@ -7,6 +7,8 @@ import hashlib
 import logging
 import secrets
 import shlex
+import signal
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ from shmharness.engines.docker_line import run_line
 from shmharness.engines.docker_plan import LABEL, make_plan
 from shmharness.errors import CannotRunError
 from shmharness.inside.job import Job
+from shmharness.inside.requests import Reply, Request
 
 # The SDK raises the errors of `requests`, which are OSErrors, beside its own.
 _ENGINE_ERRORS = (docker.errors.DockerException, OSError)
@@ -34,12 +37,33 @@ class DockerLaunch:
         self.containers: dict[str, Container] = {}
 
     def ending(self) -> str | None:
-        main = self.containers[MAIN]
-        main.reload()
-        state = main.attrs["State"]
+        state = _state(self.containers[MAIN])
         if state["Running"]:
             return None
         return "ran out of memory" if state["OOMKilled"] else f"exited with {state['ExitCode']}"
+
+    def act(self, request: Request) -> Reply:
+        container, at = self.containers[request.role], time.monotonic()
+        match request.action:
+            case "kill":
+                container.kill()
+                done = container.wait()["StatusCode"] == 128 + signal.SIGKILL
+            case "start":
+                container.start()
+                done = _state(container)["Running"]
+            case "pause":
+                container.pause()
+                try:
+                    done = _state(container)["Paused"]
+                    time.sleep(request.seconds)
+                finally:
+                    container.unpause()
+        return Reply(done, at)
+
+
+def _state(container: Container) -> Any:
+    container.reload()
+    return container.attrs["State"]
 
 
 class DockerEngine:

@@ -77,7 +77,7 @@ def cpu_for(job: Job) -> int:
 
 def _joining(conditions: Conditions, main: str) -> dict[str, Any]:
     if conditions.share == "network":
-        return {"network_mode": main}
+        return {"network_mode": main, "sysctls": None, "hostname": None}  # those come with it
     if conditions.share == "ipc+tcp" and conditions.ipc == "shareable":
         return {"ipc_mode": main, "shm_size": None}
     return {}

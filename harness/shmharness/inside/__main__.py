@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import resource
 import signal
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from shmharness.inside.job import Job
 from shmharness.inside.observe import observe
 from shmharness.inside.stage import Stage
 from shmharness.outcome import Connection, Outcome, Problem
+from shmharness.scenarios.conduct import run_scenario
 from shmharness.suite import actions  # noqa: F401  (loaded once, before the agent forks)
 from shmharness.suite.launch import run_suite
 
@@ -41,13 +43,14 @@ def _run(stage: Stage) -> Outcome:
     if stage.cell.conditions.shm == "full":
         for each in stage.agents:
             each.call(shm_folder.fill, stage.job.host_shm_device)
-    found.containers = [each.call(observe) for each in stage.agents]
+    sysctls = list(stage.cell.conditions.docker.get("sysctls", ()))
+    found.containers = [each.call(observe, sysctls) for each in stage.agents]
     found.problems = mismatches(stage.job, found.containers)
     if not found.problems:
         found.connections = [_first_connection(stage)]
         found.problems = _selection_problems(stage, found.connections[0])
     if not found.problems:
-        run_suite(stage, found)
+        (run_scenario if stage.cell.fault else run_suite)(stage, found)
     return found
 
 
@@ -62,6 +65,8 @@ def main(role: str, folder_name: str, job_json: str) -> int:
     os.umask(0)  # the harness may be another user, and has to remove these files
     for variable in ("SHMTRANSPORT_TRANSPORTS", "SHMTRANSPORT_AUTHKEY"):
         os.environ.pop(variable, None)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     _exit_after(job.cell.timeout)
     if role != MAIN or os.fork() == 0:
         agent.serve(folder, role)

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 # Far beyond anything that load explains, so a wait this long is a hang.
 HANG_SECONDS = 30.0
+# For calls on a pipe: shorter, so that the pipe's own error is the one that gets reported.
+PATIENCE = HANG_SECONDS / 2
 
 
 class HangError(Exception):
@@ -95,19 +97,22 @@ class Agent:
 
     def __init__(self, folder: Path, role: str) -> None:
         self.role = role
-        self._address = socket_path(folder, role)
-        if not wait_until(lambda: os.path.exists(self._address), 2 * HANG_SECONDS):
-            raise HangError(f"the {role} container did not come up")
+        self.address = socket_path(folder, role)
+        self.await_start()
+
+    def await_start(self) -> None:
+        if not wait_until(lambda: os.path.exists(self.address), 2 * HANG_SECONDS):
+            raise HangError(f"the {self.role} container did not come up")
 
     def call(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
         """Run a short function in the agent itself."""
-        with multiprocessing.connection.Client(self._address) as connection:
+        with multiprocessing.connection.Client(self.address) as connection:
             connection.send((function, arguments, keywords))
             result: T = _reply(connection, HANG_SECONDS)
             return result
 
     def spawn(self) -> "Process":
-        connection = multiprocessing.connection.Client(self._address)
+        connection = multiprocessing.connection.Client(self.address)
         connection.send(None)
         return Process(self, connection)
 
@@ -140,8 +145,13 @@ class Process:
         result: T = self.result()
         return result
 
-    def signal(self, number: int) -> None:
-        self.agent.call(os.kill, self.pid, number)
+    def signal(self, number: int) -> float:
+        """Return the time just before it was sent."""
+        return self.agent.call(_signal, self.pid, number)
+
+    def ended_with_its_container(self, exit_code: int) -> None:
+        self._connection.close()
+        self._exit_code = exit_code
 
     def end(self) -> int:
         """Let it exit, or kill it if it will not. Return its exit code, negative for a signal."""
@@ -150,13 +160,22 @@ class Process:
             self._exit_code = self.agent.call(_reap, self.pid)
         return self._exit_code
 
+    def kill(self) -> int:
+        if self._exit_code is None:
+            self.signal(signal.SIGKILL)
+        return self.end()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._exit_code is None:
-            self.signal(signal.SIGKILL)
-            self.end()
+        self.kill()
+
+
+def _signal(pid: int, number: int) -> float:
+    before = time.monotonic()
+    os.kill(pid, number)
+    return before
 
 
 def _reap(pid: int) -> int:

@@ -56,6 +56,8 @@ def _alone(job: Job, facts: Facts) -> Iterator[_Comparison]:
         )
     if conditions.one_cpu:
         yield "the number of CPUs", 1, facts.cpu_count
+    for name, value in conditions.docker.get("sysctls", {}).items():
+        yield name, " ".join(str(value).split()), " ".join(facts.sysctls[name].split())
 
 
 def _together(job: Job, main: Facts, peer: Facts) -> Iterator[_Comparison]:

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import select
-import signal
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import shmtransport
-from shmharness.inside.agent import HANG_SECONDS, Process
+from shmharness.inside.agent import HANG_SECONDS, PATIENCE, Process
 from shmharness.inside.stage import Stage
 from shmharness.outcome import Connection
 
@@ -31,13 +31,13 @@ def listen(address: str, options: dict[str, Any]) -> str:
 
 
 def connect(address: str, options: dict[str, Any]) -> Connection:
-    held.pipe = shmtransport.connect(address, HANG_SECONDS / 2, **options)
+    held.pipe = shmtransport.connect(address, PATIENCE, **options)
     return describe(held.pipe)
 
 
 def accept() -> Connection:
     with held.listener:
-        held.pipe = held.listener.accept(HANG_SECONDS / 2)
+        held.pipe = held.listener.accept(PATIENCE)
     return describe(held.pipe)
 
 
@@ -66,10 +66,12 @@ def is_readable(timeout: float) -> bool:
     return bool(select.select([held.pipe], [], [], timeout)[0])
 
 
-def fork_lingering_child() -> int:
+def fork_lingering_child(first: Callable[[], None] = lambda: None) -> int:
     """Fork a child that outlives this process, as a DataLoader's worker may."""
     if pid := os.fork():
         return pid
-    signal.alarm(int(4 * HANG_SECONDS))
-    signal.pause()
-    os._exit(0)
+    try:
+        first()
+        time.sleep(4 * HANG_SECONDS)
+    finally:
+        os._exit(0)

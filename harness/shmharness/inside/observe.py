@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from shmharness.outcome import Facts
@@ -11,7 +12,7 @@ SHM = Path("/dev/shm")
 _CGROUP = Path("/sys/fs/cgroup")  # in a container, this is the container's own
 
 
-def observe() -> Facts:
+def observe(sysctls: Iterable[str] = ()) -> Facts:
     space = os.statvfs(SHM) if SHM.is_dir() else None
     return Facts(
         shm_size=space.f_blocks * space.f_frsize if space else None,
@@ -27,6 +28,7 @@ def observe() -> Facts:
         memory_limit=_memory_limit(),
         cpu_quota=_cpu_quota(),
         cpu_count=len(os.sched_getaffinity(0)),
+        sysctls={name: Path("/proc/sys", *name.split(".")).read_text() for name in sysctls},
     )
 
 

@@ -27,10 +27,14 @@ def fill(host_device: int | None) -> bool:
     return os.statvfs(SHM).f_bavail == 0
 
 
-def wipe(host_device: int | None) -> int:
-    """Delete every file, as a tidy-up script or logind does. Return how many there were."""
+def empty() -> None:
+    (SHM / BALLAST).unlink(missing_ok=True)
+
+
+def wipe(host_device: int | None) -> bool:
+    """Delete every file, as a tidy-up script or logind does. Return whether a planted one went."""
     _check_own(host_device)
-    paths = list(SHM.iterdir())
-    for path in paths:
+    (SHM / BALLAST).touch()
+    for path in SHM.iterdir():
         path.unlink(missing_ok=True)
-    return len(paths)
+    return not (SHM / BALLAST).exists()

@@ -39,7 +39,12 @@ def observed_shm(cell: CellResult) -> str:
 def evidence(cell: CellResult) -> str:
     """What the verdict rests on."""
     outcome = cell.worst.outcome
-    words = [f"{outcome.tests_passed} tests passed"] if outcome.tests_passed else []
+    counts = {
+        "test": outcome.tests_passed,
+        "fault": sum(fault.fired for fault in outcome.faults),
+        "message": outcome.messages_checked,
+    }
+    words = [f"{count} {thing}{'s' * (count != 1)}" for thing, count in counts.items() if count]
     if len(cell.runs) > 1 and cell.failure_rate is not None:
         failed = sum(run.outcome.verdict == "fail" for run in cell.runs)
         words.append(f"{failed} of {len(cell.runs)} runs failed ({cell.failure_rate:.0%})")

@@ -6,12 +6,9 @@ import pickle
 from typing import Literal
 
 import shmtransport
-from shmharness.inside.agent import HANG_SECONDS
+from shmharness.inside.agent import PATIENCE
 from shmharness.inside.ends import held, is_readable
 from shmharness.payloads import Fingerprint, fingerprint, payload
-
-# Shorter than the wait for a process's answer, so that the pipe's own error is the one reported.
-PATIENCE = HANG_SECONDS / 2
 
 Way = Literal["recv", "recv_into", "poll", "select", "impatiently"]
 

@@ -7,7 +7,7 @@ import pytest
 
 import shmtransport
 from shmharness.inside import ends, observe
-from shmharness.inside.agent import Process, wait_until
+from shmharness.inside.agent import PATIENCE, Process, wait_until
 from shmharness.suite import actions
 from shmharness.suite.support import Pair, fingerprints
 
@@ -73,7 +73,7 @@ def test_a_clean_close_loses_nothing_though_input_is_unread(pair: Pair) -> None:
     sender, receiver = pair.processes
     receiver.call(actions.send, 0, 100)  # never read, which makes a plain TCP close a reset
     count = sender.call(actions.send_until_clogged, 1000)
-    sender.start(ends.method, "close", actions.PATIENCE)
+    sender.start(ends.method, "close", PATIENCE)
     received, error = receiver.call(actions.receive_to_the_end)
     sender.result()
     assert received == fingerprints([(seed, 1000) for seed in range(count)])

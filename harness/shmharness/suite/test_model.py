@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 import shmtransport
 from shmharness.inside import ends
+from shmharness.inside.agent import PATIENCE
 from shmharness.suite import actions
 from shmharness.suite.support import EXAMPLES, SETTINGS, Pair, Size, fingerprints, ring_sizes, sizes
 
@@ -84,8 +85,8 @@ class PipeModel(RuleBasedStateMachine):
     def look(self, sender: int) -> None:
         receiver = self.pair.facing(sender)[1]
         if self.queues[sender]:
-            assert receiver.call(ends.is_readable, actions.PATIENCE)
-            assert receiver.call(ends.method, "poll", actions.PATIENCE)
+            assert receiver.call(ends.is_readable, PATIENCE)
+            assert receiver.call(ends.method, "poll", PATIENCE)
             assert receiver.call(ends.is_readable, 0), "fileno() is level-triggered"
         else:
             receiver.call(ends.method, "fileno")

@@ -1,0 +1,168 @@
+"""Judges one round of a history. Pure: it knows no workload and no fault, only their events."""
+
+import collections
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from shmharness.history import Event
+from shmharness.outcome import FaultRecord, Problem
+
+_Fingerprint = tuple[int, int]
+_SET_UP = ("listen", "connect", "accept")
+
+
+@dataclass
+class Judgement:
+    problems: list[Problem]
+    faults: list[FaultRecord]
+    messages: int
+
+
+@dataclass
+class _Stream:
+    """The messages of one pipe, in one direction."""
+
+    sender: str = ""
+    receiver: str = ""
+    transport: str = ""
+    attempts: list[_Fingerprint] = field(default_factory=list)
+    completed: set[int] = field(default_factory=set)
+    abandoned: set[int] = field(default_factory=set)
+    received: list[_Fingerprint] = field(default_factory=list)
+    closed_by: set[str] = field(default_factory=set)
+
+
+class _Round:
+    def __init__(self, events: Sequence[Event]) -> None:
+        self.of: dict[str, list[Event]] = collections.defaultdict(list)
+        self.streams: dict[str, _Stream] = collections.defaultdict(_Stream)
+        for event in events:
+            self.of[event["kind"]].append(event)
+            if "stream" in event:
+                _follow(self.streams[event["stream"]], event)
+        self.pids = {event["process"]: event["pid"] for event in self.of["spawn"]}
+        self.exits = {event["process"]: event["code"] for event in self.of["exit"]}
+        faults = self.of["fault"]
+        self.killed = {victim for fault in faults for victim in fault.get("kills", ())}
+        self.causes = [cause for fault in faults for cause in fault.get("causes", ())]
+        self.corrupted = any(fault.get("corrupts") for fault in faults)
+
+    def names_cause(self, text: str) -> bool:
+        return any(cause in text for cause in self.causes)
+
+
+def _follow(stream: _Stream, event: Event) -> None:
+    match event["kind"]:
+        case "sending":
+            stream.sender, stream.transport = event["by"], event["transport"]
+        case "receiving":
+            stream.receiver = event["by"]
+        case "send":
+            stream.attempts.append((event["size"], event["crc"]))
+        case "sent":
+            stream.completed.add(len(stream.attempts) - 1)
+        case "abandoned":
+            stream.abandoned.add(len(stream.attempts) - 1)
+        case "received":
+            stream.received.append((event["size"], event["crc"]))
+        case "close":
+            stream.closed_by.add(event["by"])
+
+
+def judge(events: Sequence[Event]) -> Judgement:
+    this = _Round(events)
+    problems = [*_crashes(this)]
+    for name, stream in this.streams.items():
+        problems += _delivery(this, name, stream)
+    problems += [*_errors(this), *_selections(this)]
+    problems += [Problem("hang", event["detail"]) for event in this.of["hang"]]
+    problems += [Problem(f"leaked-{event['what']}", event["detail"]) for event in this.of["leak"]]
+    messages = sum(len(stream.received) for stream in this.streams.values())
+    return Judgement(problems, [_fault_record(this, fault) for fault in this.of["fault"]], messages)
+
+
+def _crashes(this: _Round) -> Iterator[Problem]:
+    for process, code in this.exits.items():
+        if code and not (code == -signal.SIGKILL and process in this.killed):
+            how = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+            yield Problem("crash", f"{process} {how}, and no fault did that")
+
+
+def _delivery(this: _Round, name: str, stream: _Stream) -> Iterator[Problem]:
+    places = [place for place in range(len(stream.attempts)) if place not in stream.abandoned]
+    expected = [stream.attempts[place] for place in places]
+    for index, message in enumerate(stream.received):
+        if expected[index : index + 1] != [message]:
+            check, what = _classify(stream, expected, index)
+            yield Problem(check, f"in {name}, message {index} ({message[0]} bytes) {what}")
+            return
+
+    # TCP promises a gapless prefix when the sender dies; the others promise everything.
+    cut_short = stream.transport == "tcp" and stream.sender in this.killed
+    missing = [place for place in places[len(stream.received) :] if place in stream.completed]
+    if missing and not (cut_short or this.corrupted or stream.receiver in this.killed):
+        yield Problem("lost", f"in {name}, the last {len(missing)} completed sends never arrived")
+
+
+def _classify(stream: _Stream, expected: list[_Fingerprint], index: int) -> tuple[str, str]:
+    message = stream.received[index]
+    if message in expected[index + 1 :]:
+        if expected[index] in stream.received[index + 1 :]:
+            return "reordered", "overtook an earlier one"
+        return "lost", "came in place of an earlier one that never arrived"
+    if message in expected[:index]:
+        return "doubled", "had arrived before"
+    if message in stream.attempts:
+        return "abandoned-delivered", "is one whose send had timed out"
+    return "damaged", "is not one that was sent"
+
+
+def _errors(this: _Round) -> Iterator[Problem]:
+    for error in this.of["error"]:
+        text = f"{error['type']}: {error['message']}"
+        detail = f"{error['by']}, in {error['call']}: {text}"
+        if error["call"] in _SET_UP:
+            if not this.names_cause(text):
+                yield Problem("unnamed-cause" if this.causes else "wrong-error", detail)
+            continue
+        stream = this.streams[error["stream"]]
+        peer = stream.sender if error["by"] == stream.receiver else stream.receiver
+        is_true = {
+            "PeerClosedError": peer in stream.closed_by,
+            "PeerDiedError": peer in this.killed or this.corrupted,
+            "ProtocolError": this.corrupted,
+        }
+        if error["type"] == "TimeoutError":
+            yield Problem("hang", detail)
+        elif not is_true.get(error["type"]):
+            yield Problem("wrong-error", detail)
+        elif f"pid {this.pids.get(peer)} " not in text:
+            yield Problem("unnamed-cause", f"{detail} (it does not name {peer})")
+
+
+def _selections(this: _Round) -> Iterator[Problem]:
+    expected = this.of["round"][0]["expect"]
+    for event in this.of["connected"]:
+        reasons = "\n".join(event["selection"])
+        if event["transport"] != expected and not this.names_cause(reasons):
+            detail = f"{event['by']} got {event['transport']}, not {expected}:\n{reasons}"
+            yield Problem("selection", detail)
+
+
+def _fault_record(this: _Round, fault: Event) -> FaultRecord:
+    victims = fault.get("kills", ())
+    fired = fault["fired"] and all(this.exits.get(name) == -signal.SIGKILL for name in victims)
+    told = [error["t"] for error in this.of["error"] if error["type"] == "PeerDiedError"]
+    noticed_ms = round(1000 * (min(told) - fault["at"]), 2) if victims and told else None
+    return FaultRecord(fault["name"], fault["at"], fired, fault["detail"], len(victims), noticed_ms)
+
+
+def doubts(faults: Sequence[FaultRecord], messages: int) -> list[Problem]:
+    """Why a cell in which nothing went wrong may still have shown nothing."""
+    found = [Problem("did-not-fire", fault.detail) for fault in faults if not fault.fired]
+    if not faults:
+        found.append(Problem("did-not-fire", "no fault was injected"))
+    if not messages:
+        found.append(Problem("no-traffic", "no message arrived"))
+    return found

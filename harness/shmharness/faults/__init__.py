@@ -1,0 +1,1 @@
+"""Real faults, dealt from outside the transport. Each checks that it fired, and records that."""

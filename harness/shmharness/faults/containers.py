@@ -1,0 +1,97 @@
+"""Faults that are done to a container, or to what it is given."""
+
+import os
+import resource
+import signal
+import time
+
+from shmharness.cell import DONOR
+from shmharness.inside import observe, shm_folder
+from shmharness.inside.requests import Request, ask
+from shmharness.inside.scene import Scene
+
+_HOG_SECONDS = 0.5
+
+
+def kill(scene: Scene) -> None:
+    stage = scene.stage
+    agent = stage.connecting
+    victims = [name for name, process in scene.processes.items() if process.agent is agent]
+    reply = ask(stage.folder, Request("kill", agent.role))
+    detail = f"docker kill of the {victims[0]}'s container"
+    scene.fault(detail, fired=reply.done, at=reply.at, kills=victims if reply.done else [])
+    if not reply.done:
+        return
+    for name in victims:
+        scene.processes[name].ended_with_its_container(-signal.SIGKILL)
+
+    def restart() -> None:
+        os.unlink(agent.address)
+        ask(stage.folder, Request("start", agent.role))
+        agent.await_start()
+
+    scene.cleanup.callback(restart)
+
+
+def pause(scene: Scene) -> None:
+    role, seconds = scene.stage.connecting.role, scene.random.uniform(0.2, 0.4)
+    reply = ask(scene.stage.folder, Request("pause", role, seconds))
+    scene.fault(f"docker pause of {role} for {seconds:.2f} s", fired=reply.done, at=reply.at)
+
+
+def kill_donor(scene: Scene) -> None:
+    """Later rounds show that set-up still works without it."""
+    if scene.number == 0:
+        reply = ask(scene.stage.folder, Request("kill", DONOR))
+        scene.fault("docker kill of the ipc donor", fired=reply.done, at=reply.at)
+
+
+def fill_shm(scene: Scene) -> None:
+    agents, host = scene.stage.agents, scene.stage.job.host_shm_device
+    for agent in agents:
+        scene.cleanup.callback(agent.call, shm_folder.empty)
+    full = [agent.call(shm_folder.fill, host) for agent in agents]
+    scene.fault("/dev/shm is filled", fired=all(full))
+
+
+def fill_shm_early(scene: Scene) -> None:
+    """Before any page of the ring has been touched, which is when an unreserved one would fault."""
+    if scene.number % 2 == 0:
+        fill_shm(scene)
+
+
+def wipe_shm(scene: Scene) -> None:
+    host = scene.stage.job.host_shm_device
+    wiped = [agent.call(shm_folder.wipe, host) for agent in scene.stage.agents]
+    scene.fault("/dev/shm is wiped", fired=all(wiped))
+
+
+def hog_cpu(scene: Scene) -> None:
+    """A busy loop in each container competes for the little CPU that there is."""
+    at, agents = time.monotonic(), scene.stage.agents
+    throttled = [agent.call(_times_throttled) for agent in agents]
+    hogs = [scene.cleanup.enter_context(agent.spawn()) for agent in agents]
+    for hog in hogs:
+        hog.start(_spin)
+    preempted = [hog.result() for hog in hogs]
+    if scene.stage.cell.conditions.cpus:
+        counts = [
+            now.call(_times_throttled) - then for now, then in zip(agents, throttled, strict=True)
+        ]
+        detail = f"a busy loop beside each end; throttled {sum(counts)} times"
+    else:
+        counts, detail = preempted, f"a busy loop on the one CPU, preempted {sum(preempted)} times"
+    scene.fault(detail, fired=all(counts), at=at)
+
+
+def _spin() -> int:
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+    until = time.process_time() + _HOG_SECONDS
+    while time.process_time() < until:
+        pass
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw - before
+
+
+def _times_throttled() -> int:
+    words = observe.cgroup_words("cpu.stat", "cpu/cpu.stat")
+    return int(words[words.index("nr_throttled") + 1]) if "nr_throttled" in words else 0

@@ -1,0 +1,57 @@
+"""Writes over a live ring's bookkeeping, through /proc. The layout is that of docs/formats.md."""
+
+import os
+
+from shmharness.faults.processes import stopped
+from shmharness.inside import observe
+from shmharness.inside.agent import wait_until
+from shmharness.inside.scene import Scene
+
+_HEADER_BYTES = 1024
+_SIDES = (128, 512)  # the listener's words, and the connector's
+_CONSUMED = 256
+_UNSCRAMBLE = 0xF1DE83E19937733D
+_WORDS_IN_USE = [*range(0, 32, 4), 128, 132, _CONSUMED, _CONSUMED + 4]
+
+
+def scribble(scene: Scene) -> None:
+    receiver, chance = scene.processes["receiver"], scene.random
+    side = int(not scene.history.find("listening", by="receiver"))
+    style = scene.number % 6
+    with stopped(receiver) as is_stopped:
+        if style < 4:
+            whole = style < 2
+            offset = 0 if whole else chance.choice(_SIDES) + chance.choice(_WORDS_IN_USE)
+            size = _HEADER_BYTES if whole else 4
+            data = bytes(size) if style % 2 else chance.randbytes(size)
+            what = f"{size} bytes of the header, from {offset}"
+        else:
+            # With the receiver stopped, the sender soon publishes a record that stays unread.
+            offset = receiver.agent.call(_next_record, receiver.pid, side)
+            data = (
+                bytes(8) if style % 2 else chance.randrange(1 << 23, 1 << 24).to_bytes(3, "little")
+            )
+            what = "the next record's tag" if style % 2 else "the next record's length"
+        fired = (
+            is_stopped and offset >= 0 and receiver.agent.call(_write, receiver.pid, offset, data)
+        )
+        scene.fault(f"{'zeros' if style % 2 else 'noise'} over {what}", fired=fired, corrupts=True)
+
+
+def _read_word(pid: int, address: int) -> int:
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        return int.from_bytes(os.pread(memory.fileno(), 8, address), "little")
+
+
+def _next_record(pid: int, reader: int) -> int:
+    (segment,) = observe.shared_mappings(pid)
+    capacity = (len(segment) - _HEADER_BYTES) // 256 * 128
+    consumed = _read_word(pid, segment.start + _SIDES[reader] + _CONSUMED) * _UNSCRAMBLE % 2**64
+    offset = _HEADER_BYTES + (1 - reader) * capacity + consumed % capacity
+    return offset if wait_until(lambda: _read_word(pid, segment.start + offset), 10) else -1
+
+
+def _write(pid: int, offset: int, data: bytes) -> bool:
+    (segment,) = observe.shared_mappings(pid)
+    with open(f"/proc/{pid}/mem", "wb", buffering=0) as memory:
+        return os.pwrite(memory.fileno(), data, segment.start + offset) == len(data)

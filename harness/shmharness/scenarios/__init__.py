@@ -1,0 +1,1 @@
+"""Where a workload, a fault and the checker are brought together."""

@@ -1,0 +1,72 @@
+"""Rounds with many clients and one server."""
+
+from collections.abc import Callable
+from typing import Any
+
+from shmharness.faults import processes, strangers
+from shmharness.inside import observe
+from shmharness.inside.agent import wait_until
+from shmharness.inside.scene import Scene
+from shmharness.workloads import crowd, meeting
+
+_CLIENT_PROCESSES = ("clients 1", "clients 2")
+_CROWD = 500
+_TINY_RING = 4096
+_DEFAULT_SEGMENT = 2 << 20
+
+
+def _play(scene: Scene, options: dict[str, Any], arrive: Callable[[str], None]) -> None:
+    scene.spawn("server", scene.stage.listening)
+    for name in _CLIENT_PROCESSES:
+        scene.spawn(name, scene.stage.connecting)
+    if address := scene.call("server", meeting.listen, scene.stage.new_address(), options):
+        arrive(address)
+        seconds = crowd.CONNECT_SECONDS + 30
+        count = sum(scene.result_of(name, seconds) or 0 for name in _CLIENT_PROCESSES)
+        scene.call("server", crowd.serve, count)
+
+
+def _release(scene: Scene, address: str, options: dict[str, Any], count: int) -> None:
+    names = [f"pipe {number}" for number in range(count)]
+    for index, process in enumerate(_CLIENT_PROCESSES):
+        share = names[index :: len(_CLIENT_PROCESSES)]
+        scene.processes[process].start(crowd.visit, address, options, share)
+
+
+def play_crowd(scene: Scene) -> None:
+    options = scene.stage.options(ring_bytes=_TINY_RING)
+
+    def arrive(address: str) -> None:
+        # The server stands still until the last has dialled, so that they really come at once.
+        with processes.stopped(scene.processes["server"]) as held_back:
+            _release(scene, address, options, _CROWD)
+            all_came = wait_until(lambda: len(scene.history.find("connecting")) == _CROWD)
+            scene.fault(f"{_CROWD} clients connect at once", fired=held_back and all_came)
+
+    _play(scene, options, arrive)
+
+
+def play_strangers(scene: Scene) -> None:
+    options = scene.stage.options(ring_bytes=_TINY_RING)
+
+    def arrive(address: str) -> None:
+        strangers.send_strangers(scene, address)
+        _release(scene, address, options, 10)
+
+    _play(scene, options, arrive)
+
+
+def play_memory(scene: Scene) -> None:
+    options = scene.stage.options()
+
+    def arrive(address: str) -> None:
+        limit = scene.stage.listening.call(observe.observe).memory_limit or 0
+        # Enough to overrun every container's limit, since either end may provide the memory.
+        wanted = len(scene.stage.agents) * limit * 3 // 2
+        count = min(max(wanted // _DEFAULT_SEGMENT, 2), 2 * _CROWD)
+        detail = f"{count} pipes of the default size under a limit of {limit >> 20} MiB"
+        fired = 0 < len(scene.stage.agents) * limit < count * _DEFAULT_SEGMENT
+        scene.fault(detail, fired=fired, causes=["--memory", "--shm-size"])
+        _release(scene, address, options, count)
+
+    _play(scene, options, arrive)

@@ -1,0 +1,83 @@
+"""Rounds in which a fault strikes a running stream."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from shmharness.inside.scene import Scene
+from shmharness.workloads import meeting, stream
+
+Step = Callable[[Scene], None]
+
+_MESSAGES_AFTER_FAULT = 8
+
+
+def nothing(_: Scene) -> None:
+    pass
+
+
+def pipe_options(scene: Scene) -> dict[str, Any]:
+    return scene.stage.options(ring_bytes=(None, 4096, 65536)[scene.number % 3])
+
+
+def complete_meeting(scene: Scene, listener: str, connector: str) -> bool:
+    scene.call(connector, meeting.introduce, stream.NAME)
+    accepted = scene.call(listener, meeting.accept)
+    scene.call(listener, meeting.stop_listening)
+    return bool(accepted)
+
+
+def _connect(scene: Scene) -> bool:
+    listener, connector = scene.random.sample(["sender", "receiver"], 2)
+    scene.spawn(listener, scene.stage.listening)
+    scene.spawn(connector, scene.stage.connecting)
+    options = pipe_options(scene)
+    address = scene.call(listener, meeting.listen, scene.stage.new_address(), options)
+    connected = address and scene.call(connector, meeting.connect, address, options)
+    return bool(connected and complete_meeting(scene, listener, connector))
+
+
+def run_stream(scene: Scene, sender: str, receiver: str, strike: Step = nothing) -> None:
+    ends = [scene.processes[sender], scene.processes[receiver]]
+    stop_file = scene.stage.folder / "stop"
+    scene.cleanup.callback(stop_file.unlink, missing_ok=True)
+
+    def has_ended() -> bool:
+        return any(end.is_done() for end in ends)
+
+    def await_messages(count: int) -> None:
+        enough = len(scene.history.find("received")) + count
+        scene.await_condition(
+            f"the arrival of message {enough}",
+            lambda: has_ended() or len(scene.history.find("received")) >= enough,
+        )
+
+    ends[0].start(stream.send, scene.random.getrandbits(32), str(stop_file))
+    ends[1].start(stream.receive, scene.random.getrandbits(32))
+    await_messages(scene.random.randint(1, 20))
+    time.sleep(scene.random.uniform(0, 0.002))
+    if not has_ended():
+        strike(scene)
+    survivors = [name for name in (sender, receiver) if name not in scene.killed]
+    if len(survivors) == 2:  # else the survivor has to notice by itself
+        await_messages(_MESSAGES_AFTER_FAULT)
+        stop_file.touch()
+    for name in survivors:
+        scene.result_of(name)
+
+
+def play(strike: Step, prepare: Step, scene: Scene) -> None:
+    if _connect(scene):
+        prepare(scene)
+        run_stream(scene, "sender", "receiver", strike)
+
+
+def play_huge(scene: Scene) -> None:
+    if _connect(scene):
+        at = time.monotonic()
+        scene.processes["sender"].start(stream.send_huge)
+        scene.processes["receiver"].start(stream.receive_huge)
+        for name in scene.processes:
+            scene.result_of(name, stream.HUGE_SECONDS + 30)
+        largest = max((event["size"] for event in scene.history.find("send")), default=0)
+        scene.fault(f"a message of {largest} bytes", fired=largest > 4 << 30, at=at)

@@ -1,0 +1,1 @@
+"""What processes do with pipes while faults strike. They record everything, and judge nothing."""

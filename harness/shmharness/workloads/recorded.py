@@ -1,0 +1,78 @@
+"""Calls on a pipe, each written to the history."""
+
+import contextlib
+import select
+from collections.abc import Iterator
+from typing import Any
+
+import shmtransport
+from shmharness import history
+from shmharness.inside.agent import PATIENCE
+from shmharness.inside.ends import describe
+from shmharness.payloads import fingerprint
+
+
+class EndedError(Exception):
+    """A call raised, and the history has it."""
+
+
+@contextlib.contextmanager
+def calling(call: str, **where: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        history.record("error", call=call, type=type(error).__name__, message=str(error), **where)
+        raise EndedError from error
+
+
+def connect(address: str, options: dict[str, Any], timeout: float = PATIENCE) -> shmtransport.Pipe:
+    history.record("connecting")
+    with calling("connect"):
+        pipe = shmtransport.connect(address, timeout, **options)
+    history.record("connected", **vars(describe(pipe)))
+    return pipe
+
+
+class Stream:
+    """One end of a one-way stream of messages."""
+
+    def __init__(self, pipe: shmtransport.Pipe, name: str, patience: float = PATIENCE) -> None:
+        self.pipe = pipe
+        self.name = name
+        self.patience = patience
+
+    @contextlib.contextmanager
+    def open(self, kind: str) -> Iterator[None]:
+        """Play the part `kind` until the block or the pipe ends, and then close."""
+        history.record(kind, stream=self.name, transport=self.pipe.transport)
+        with contextlib.suppress(EndedError):
+            yield
+        history.record("close", stream=self.name)
+        with contextlib.suppress(EndedError), calling("close", stream=self.name):
+            self.pipe.close(self.patience)
+
+    def send(self, message: memoryview, give_up_after: float | None = None) -> None:
+        size, crc = fingerprint(message)
+        history.record("send", stream=self.name, size=size, crc=crc)
+        with calling("send", stream=self.name):
+            try:
+                self.pipe.send(message, give_up_after or self.patience)
+            except TimeoutError:
+                history.record("abandoned", stream=self.name)
+                if not give_up_after:
+                    raise
+            else:
+                history.record("sent", stream=self.name)
+
+    def receive(self, buffer: memoryview | None = None, *, selecting: bool = False) -> None:
+        with calling("recv", stream=self.name):
+            while selecting and not self.pipe.poll(0):
+                poller = select.poll()
+                poller.register(self.pipe, select.POLLIN)
+                if not poller.poll(1000 * self.patience):
+                    raise TimeoutError("the descriptor never became readable")
+            if buffer is None:
+                size, crc = fingerprint(self.pipe.recv(self.patience))
+            else:
+                size, crc = fingerprint(buffer[: self.pipe.recv_into(buffer, self.patience)])
+        history.record("received", stream=self.name, size=size, crc=crc)

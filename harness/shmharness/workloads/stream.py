@@ -1,0 +1,66 @@
+"""A stream of seeded messages, with pauses on both sides, so that the ring runs full and empty."""
+
+import mmap
+import os
+import random
+import time
+
+from shmharness.inside.ends import held
+from shmharness.payloads import payload
+from shmharness.workloads.recorded import Stream
+
+NAME = "the stream"
+HUGE_BYTES = (4 << 30) + 12345
+HUGE_SECONDS = 240.0
+_SOCKET_BYTES = 200_000
+
+
+def _capacity() -> int:
+    return held.pipe.ring_bytes or _SOCKET_BYTES
+
+
+def _pause(chance: random.Random) -> None:
+    if chance.random() < 0.2:
+        time.sleep(chance.uniform(0, 0.003))
+
+
+def send(seed: int, stop_file: str) -> None:
+    stream, chance = Stream(held.pipe, NAME), random.Random(seed)
+    with stream.open("sending"):
+        while not os.path.exists(stop_file):
+            size = chance.randint(
+                0, chance.choice([0, 200, 200, _capacity() // 4, 2 * _capacity()])
+            )
+            give_up_after = 0.0005 if chance.random() < 0.1 else None
+            stream.send(payload(chance.getrandbits(32), size), give_up_after)
+            _pause(chance)
+
+
+def receive(seed: int) -> None:
+    stream, chance = Stream(held.pipe, NAME), random.Random(seed)
+    buffer = memoryview(bytearray(2 * _capacity()))
+    selecting = chance.random() < 0.35
+    if selecting:
+        held.pipe.fileno()
+    with stream.open("receiving"):
+        while True:
+            stream.receive(chance.choice([buffer, None]), selecting=selecting)
+            _pause(chance)
+
+
+def send_huge() -> None:
+    """Mostly untouched pages, which cost no memory, with marks that show anything out of place."""
+    message = mmap.mmap(-1, HUGE_BYTES, flags=mmap.MAP_PRIVATE)
+    for offset in [*range(0, HUGE_BYTES - 8, 1_000_003), HUGE_BYTES - 8]:
+        message[offset : offset + 8] = (offset + 1).to_bytes(8)
+    stream = Stream(held.pipe, NAME, HUGE_SECONDS)
+    with stream.open("sending"):
+        stream.send(memoryview(message))
+        stream.send(payload(0, 100))
+
+
+def receive_huge() -> None:
+    stream = Stream(held.pipe, NAME, HUGE_SECONDS)
+    with stream.open("receiving"):
+        while True:
+            stream.receive()
