@@ -1,5 +1,7 @@
 """One cell of a matrix, as plain data."""
 
+import os
+import zlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -79,3 +81,8 @@ class Cell:
     @property
     def transports(self) -> list[str] | None:
         return None if self.transport == "auto" else [self.transport]
+
+    def cpu(self) -> int:
+        """The one for `one_cpu`. Such cells are spread, so that not all queue for the first."""
+        cpus = sorted(os.sched_getaffinity(0))
+        return cpus[zlib.crc32(self.id.encode()) % len(cpus)]

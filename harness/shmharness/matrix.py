@@ -146,8 +146,13 @@ def select(cells: list[Cell], patterns: tuple[str, ...], shard: tuple[int, int])
     for pattern in patterns:
         is_exact = pattern in ids or re.search(r"[*?[]", pattern)
         if not (matches := fnmatch.filter(ids, pattern if is_exact else f"*{pattern}*")):
-            nearest = difflib.get_close_matches(pattern, ids, n=1, cutoff=0)[0]
-            raise CannotRunError(f"no cell matches {pattern!r}; the nearest is {nearest!r}")
+            raise no_such_cell(pattern, ids)
         wanted.update(matches)
     index, count = shard
     return [cell for cell in cells if cell.id in wanted][index - 1 :: count]
+
+
+def no_such_cell(given: str, ids: list[str]) -> CannotRunError:
+    nearest = difflib.get_close_matches(given, ids, n=1, cutoff=0)
+    hint = f"; the nearest is {nearest[0]!r}" if nearest else ""
+    return CannotRunError(f"no cell matches {given!r}{hint}")

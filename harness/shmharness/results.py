@@ -4,7 +4,7 @@ import collections
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 
@@ -33,7 +33,7 @@ class Run:
 class CellResult(pydantic.BaseModel):
     """The keys above `spec` sum up the runs, and speak of the worst."""
 
-    id: str
+    id: Annotated[str, pydantic.Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._+-]*$")]  # goes into paths
     conditions: Conditions
     observed: dict[str, Any]
     expected: str | None
@@ -42,7 +42,7 @@ class CellResult(pydantic.BaseModel):
     failure_rate: float | None
     warnings: list[str]
     spec: Cell
-    runs: list[Run]
+    runs: Annotated[list[Run], pydantic.Field(min_length=1)]
 
     @classmethod
     def of(cls, cell: Cell, runs: list[Run]) -> "CellResult":

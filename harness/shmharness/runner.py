@@ -37,7 +37,10 @@ class Runner:
 
     def run(self, cells: Sequence[Cell], seeds: Sequence[int], jobs: int) -> list[CellResult]:
         with ThreadPoolExecutor(jobs) as pool:
-            futures = [[pool.submit(self._run, cell, seed) for seed in seeds] for cell in cells]
+            futures = [
+                [pool.submit(self._run, cell, *run) for run in enumerate(seeds, 1)]
+                for cell in cells
+            ]
             try:
                 return [
                     CellResult.of(cell, [future.result() for future in runs])
@@ -47,7 +50,7 @@ class Runner:
                 self.cancelled.set()
                 raise
 
-    def _run(self, cell: Cell, seed: int) -> Run:
+    def _run(self, cell: Cell, number: int, seed: int) -> Run:
         if self.cancelled.is_set():
             return Run(seed, _INTERRUPTED)
         self.on_start(cell)
@@ -55,15 +58,14 @@ class Runner:
         if reason := self.engine.why_not(cell) or missing_program(cell):
             run = Run(seed, Outcome.because("not-run", "engine", reason))
         else:
-            run = self._launch(cell, seed)
+            run = self._launch(cell, seed, Path("cells", cell.id, str(number)))
         run.seconds = round(time.monotonic() - started, 2)
         self.on_end(cell, run)
         return run
 
-    def _launch(self, cell: Cell, seed: int) -> Run:
+    def _launch(self, cell: Cell, seed: int, kept: Path) -> Run:
         host = observe()
         job = Job(cell, seed, host.ipc_namespace, host.shm_device)
-        kept = Path("cells", cell.id, str(seed))
         # Not under TMPDIR, which may be deep: socket paths have to fit in 108 bytes.
         with tempfile.TemporaryDirectory(
             prefix="shmh", dir="/tmp", ignore_cleanup_errors=True

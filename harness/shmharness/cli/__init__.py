@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from shmharness.cli import bench, matrix
+from shmharness.cli import bench, matrix, replay
 from shmharness.errors import CannotRunError
 
 
@@ -19,6 +19,7 @@ def shmharness() -> None:
 
 
 shmharness.add_command(matrix.matrix)
+shmharness.add_command(replay.replay)
 shmharness.add_command(bench.bench)
 
 

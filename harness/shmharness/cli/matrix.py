@@ -34,7 +34,13 @@ def _parse_shard(_context: click.Context, _option: click.Parameter, text: str) -
     "--shard", metavar="I/N", default="1/1", callback=_parse_shard, help="Only part I of N."
 )
 @options.repeat
-@click.option("--seed", type=click.IntRange(min=0), default=1, show_default=True)
+@click.option(
+    "--seed",
+    type=click.IntRange(min=0),
+    default=1,
+    show_default=True,
+    help="The first run's seed. Each repeat takes the next.",
+)
 @click.option(
     "--jobs", type=click.IntRange(1, 32), help="Cells at once. By default: one for each CPU."
 )

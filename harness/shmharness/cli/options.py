@@ -15,5 +15,5 @@ repeat = click.option(
     type=click.IntRange(1, 10_000),
     default=1,
     metavar="N",
-    help="Run each cell N times, each with the next seed, and give its failure rate.",
+    help="Run each cell N times, and give its failure rate.",
 )

@@ -13,10 +13,6 @@ import tenacity
 
 from shmharness.errors import CannotRunError
 
-HOW_TO_GET_DOCKER = (
-    "To get Docker: install it (on Debian or Ubuntu, `apt-get install docker.io`), and run as root "
-    "or as a member of the docker group."
-)
 _START_SECONDS = 60
 _STOP_SECONDS = 30
 _CONNECTIONS = 64
@@ -45,8 +41,8 @@ def connect() -> Iterator[tuple[docker.DockerClient, bool]]:
 
 def _check_may_start(error: Exception) -> None:
     for variable in ("DOCKER_HOST", "DOCKER_CONTEXT"):
-        if os.environ.get(variable):
-            raise NoDockerError(f"{variable} names an engine that does not answer ({error})")
+        if value := os.environ.get(variable):
+            raise NoDockerError(f"{variable}={value} names an engine that does not answer") from error
     if not shutil.which("dockerd"):
         raise NoDockerError("no Docker engine answers, and dockerd is not on the PATH")
     if os.geteuid() != 0:

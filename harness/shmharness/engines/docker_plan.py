@@ -1,8 +1,6 @@
 """A cell as arguments to the Docker SDK. Nothing here talks to an engine."""
 
-import os
 import sys
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,19 +58,13 @@ def _own_options(job: Job, donor: str) -> dict[str, Any]:
         "mem_limit": conditions.memory,
         "memswap_limit": conditions.memory,  # swap would soften the limit
         "nano_cpus": conditions.cpus and round(conditions.cpus * 1e9),
-        "cpuset_cpus": str(cpu_for(job)) if conditions.one_cpu else None,
+        "cpuset_cpus": str(job.cell.cpu()) if conditions.one_cpu else None,
     }
     if conditions.shm == "read-only":
         options["tmpfs"] = {"/dev/shm": f"ro,size={conditions.shm_size or DEFAULT_SHM_SIZE}"}
     if conditions.memfd == "denied":
         options["security_opt"] = [f"seccomp={DENY_MEMFD}"]
     return _merge(options, conditions.docker)
-
-
-def cpu_for(job: Job) -> int:
-    """Spread over the CPUs, so that one-CPU cells do not all queue for the first."""
-    cpus = sorted(os.sched_getaffinity(0))
-    return cpus[zlib.crc32(job.cell.id.encode()) % len(cpus)]
 
 
 def _joining(conditions: Conditions, main: str) -> dict[str, Any]:

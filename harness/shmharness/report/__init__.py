@@ -3,9 +3,15 @@
 from pathlib import Path
 
 from shmharness import results
-from shmharness.report import junit
+from shmharness.report import html, junit, markdown
 
 
 def write_all(found: results.Results, out: Path) -> None:
-    (out / results.FILE_NAME).write_text(found.model_dump_json(indent=1), encoding="utf-8")
-    (out / "junit.xml").write_text(junit.render(found), encoding="utf-8")
+    files = {
+        results.FILE_NAME: found.model_dump_json(indent=1),
+        "junit.xml": junit.render(found),
+        "summary.md": markdown.render(found),
+        "report.html": html.render(found, out),
+    }
+    for name, text in files.items():
+        (out / name).write_text(text, encoding="utf-8")

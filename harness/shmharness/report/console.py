@@ -1,6 +1,5 @@
 """Live progress, and the closing table."""
 
-import shlex
 import threading
 from pathlib import Path
 from typing import Self
@@ -74,17 +73,11 @@ class LiveProgress:
 
 def show_results(console: Console, results: Results, out: Path) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("Cell", "/dev/shm", "Expected", "Selected", "Verdict", "Evidence"):
+    for heading in wording.CELL_HEADINGS:
         table.add_column(heading, overflow="fold")
     for cell in results.cells:
-        table.add_row(
-            cell.id,
-            wording.observed_shm(cell),
-            cell.expected or "none",
-            cell.selected or ("none" if cell.worst.outcome.connections else ""),
-            Text(cell.verdict, _STYLES[cell.verdict]),
-            wording.evidence(cell),
-        )
+        *lead, verdict, evidence = wording.cell_row(cell)
+        table.add_row(*lead, Text(verdict, _STYLES[verdict]), evidence)
     console.print(table, soft_wrap=False)
 
     for cell in results.cells:
@@ -100,6 +93,6 @@ def show_results(console: Console, results: Results, out: Path) -> None:
                 )
             if cell.verdict != "not-run":
                 console.print(f"  logs: {out / cell.worst.folder}")
-                console.print(f"  again: {shlex.join(['shmharness', 'replay', str(out), cell.id])}")
-    console.print(f"Results are in {out}, after {results.seconds:.0f} s.")
+                console.print(f"  again: {wording.replay_line(out, cell)}")
+    console.print(f"Took {results.seconds:.0f} s. The report is {out / 'report.html'}")
     console.print(f"cells: {results.tally}", style="bold")

@@ -2,10 +2,15 @@
 
 import dataclasses
 import re
+import shlex
+from pathlib import Path
 
 from shmharness.cell import Conditions
+from shmharness.faults.catalog import FAULTS
 from shmharness.results import CellResult
 from shmharness.sizes import format_size
+
+CELL_HEADINGS = ("Cell", "/dev/shm", "Expected", "Selected", "Verdict", "Evidence")
 
 _SIZES = ("shm_size", "donor_shm_size", "memory")
 _COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -19,11 +24,13 @@ def as_text(text: str) -> str:
 
 def describe_conditions(conditions: Conditions) -> str:
     usual = dataclasses.asdict(Conditions())
-    words = []
+    words: list[str] = []
     for key, value in dataclasses.asdict(conditions).items():
-        if value != usual[key]:
+        if key == "docker":
+            words += (f"{option}={setting}" for option, setting in value.items())
+        elif value != usual[key]:
             shown = format_size(value) if key in _SIZES else value
-            words.append(key if value is True or key == "docker" else f"{key}={shown}")
+            words.append(key if value is True else f"{key}={shown}")
     return " ".join(words) or "defaults"
 
 
@@ -49,3 +56,16 @@ def evidence(cell: CellResult) -> str:
         failed = sum(run.outcome.verdict == "fail" for run in cell.runs)
         words.append(f"{failed} of {len(cell.runs)} runs failed ({cell.failure_rate:.0%})")
     return ", ".join(words)
+
+
+def cell_row(cell: CellResult) -> list[str]:
+    selected = cell.selected or ("none" if cell.worst.outcome.connections else "")
+    return [cell.id, observed_shm(cell), cell.spec.expect, selected, cell.verdict, evidence(cell)]
+
+
+def replay_line(out: Path, cell: CellResult) -> str:
+    return shlex.join(["shmharness", "replay", str(out), cell.id])
+
+
+def needs_harness(cell: CellResult) -> bool:
+    return bool(cell.spec.fault and FAULTS[cell.spec.fault].uses_engine)

@@ -1,0 +1,73 @@
+"""One self-contained page for a run."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from shmharness import history
+from shmharness.report import deaths, wording
+from shmharness.results import CellResult, Results, Run
+
+_LOG_BYTES = 20_000
+_FAULTS_LISTED = 30
+_COLUMNS = ("shm-memfd", "shm-posix", "uds", "tcp", "none")
+
+
+class _Log(NamedTuple):
+    name: str
+    text: str
+    is_cut: bool
+
+
+class _Row(NamedTuple):
+    conditions: str
+    workload: str
+    cells: dict[str, list[CellResult]]  # by the transport expected
+
+
+def _grid(cells: list[CellResult]) -> list[_Row]:
+    rows: dict[tuple[str, str], _Row] = {}
+    for cell in cells:
+        key = wording.describe_conditions(cell.conditions), cell.spec.fault or "conformance"
+        row = rows.setdefault(key, _Row(*key, {column: [] for column in _COLUMNS}))
+        row.cells[cell.spec.expect].append(cell)
+    order = list(dict.fromkeys(row.workload for row in rows.values()))
+    return sorted(rows.values(), key=lambda row: order.index(row.workload))
+
+
+def _logs(out: Path, run: Run) -> list[_Log]:
+    paths = sorted((out / run.folder).glob("*.log")) if run.folder else []
+    if run.outcome.verdict == "fail":  # the round that failed is the last
+        paths += (out / run.folder).glob(history.FILE_NAME)
+    logs = []
+    for path in paths:
+        with path.open("rb") as file:
+            skipped = file.seek(max(0, path.stat().st_size - _LOG_BYTES))
+            if text := file.read().decode(errors="replace"):
+                logs.append(_Log(path.name, text, skipped > 0))
+    return logs
+
+
+def render(results: Results, out: Path) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("page.html.jinja").render(
+        results=results,
+        columns=[
+            name for name in _COLUMNS if any(cell.spec.expect == name for cell in results.cells)
+        ],
+        grid=_grid(results.cells),
+        deaths=deaths.summarise(results),
+        death_headings=deaths.HEADINGS,
+        out=out,
+        logs_of=lambda run: _logs(out, run),
+        faults_listed=_FAULTS_LISTED,
+        wording=wording,
+    )
+    return wording.as_text(page)

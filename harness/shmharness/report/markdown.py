@@ -1,0 +1,46 @@
+"""A summary for a CI job's page."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from shmharness.report import deaths, wording
+from shmharness.results import VERDICTS, Results
+
+_MARKS = {"pass": "✅", "fail": "❌", "unknown": "❓", "not-run": "⏭️"}
+_PROBLEM_CHARACTERS = 1000
+
+
+def _inline(text: object) -> str:
+    """Character references, which no Markdown reader takes for markup or turns into a link."""
+    one_line = " ".join(wording.as_text(str(text)).split())
+    return re.sub(
+        r"[\\`*_\[\]<>|&~!#@$:]|(?<=www)\.", lambda found: f"&#{ord(found[0])};", one_line
+    )
+
+
+def _block(text: str) -> str:
+    return "\n".join("    " + line for line in wording.as_text(text).splitlines())
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(map(_inline, line))} |" for line in lines)
+
+
+def render(results: Results) -> str:
+    parts = [
+        f"## shmharness {_inline(results.matrix)}: {results.tally}",
+        _inline(f"Engine {results.engine} ({results.engine_note}), {results.seconds:.0f} s."),
+    ]
+    cells = sorted(results.cells, key=lambda cell: VERDICTS.index(cell.verdict))
+    for cell in cells:
+        problems = [
+            str(problem)[:_PROBLEM_CHARACTERS] for problem in cell.worst.outcome.problems[:3]
+        ]
+        if lines := problems + [f"warning: {warning}" for warning in cell.warnings]:
+            parts += [f"**{_inline(cell.id)}** ({cell.verdict})", _block("\n".join(lines))]
+    rows = ([_MARKS[cell.verdict], *wording.cell_row(cell)] for cell in cells)
+    parts.append(_table(["", *wording.CELL_HEADINGS], rows))
+    if killed := deaths.summarise(results):
+        parts += ["### Time to notice a death", _table(deaths.HEADINGS, killed)]
+    return "\n\n".join(parts) + "\n"
