@@ -1,0 +1,223 @@
+/* Two real ends of a ring, with scribbles on their segment between calls.
+ *
+ * The segment is a heap block that ends where the second ring does, and a call finds the ring that
+ * it has no business in poisoned. So ASan sees an overrun of either ring, by even one byte. */
+#include "ring.h"
+
+#include <sanitizer/asan_interface.h>
+#include <string.h>
+
+#include "../require.h"
+#include "ring_layout.h"
+#include "script.h"
+
+#define MAX_MESSAGE_BYTES 20000
+#define SEGMENT_SIZES 32
+
+typedef struct {
+    shmt_channel *channel;
+    char *outgoing, *incoming; /* those of unfinished messages */
+    uint64_t outgoing_length, incoming_length;
+    bool gave_up;
+} end;
+
+typedef struct {
+    char *base;
+    size_t size, capacity;
+    end ends[2];
+    bool scribbled;
+} bench;
+
+/* Linked with --wrap, because the segment is no mapping. */
+void __wrap_shmt_segment_unmap(shmt_segment *segment) { segment->base = NULL; }
+
+static shmt_side *side_of(bench *self, unsigned side) {
+    return &((shmt_ring_header *)self->base)->sides[side];
+}
+
+static char *ring_of(bench *self, unsigned writer) {
+    return self->base + SHMT_HEADER_BYTES + writer * self->capacity;
+}
+
+static void expose_all(bench *self) { ASAN_UNPOISON_MEMORY_REGION(self->base, self->size); }
+
+static void expose_only_ring_of(bench *self, unsigned writer) {
+    ASAN_POISON_MEMORY_REGION(ring_of(self, !writer), self->capacity);
+}
+
+static void set_up(bench *self, script *input) {
+    self->capacity = shmt_ring_capacity(SHMT_MIN_SEGMENT_BYTES +
+                                        take(input, 1) % SEGMENT_SIZES * 2 * SHMT_APART);
+    self->size = SHMT_HEADER_BYTES + 2 * self->capacity;
+    self->base = aligned_alloc(SHMT_APART, self->size);
+    REQUIRE(self->base, "%m");
+    memset(self->base, 0, self->size);
+    for (unsigned side = 0; side < 2; side++) {
+        shmt_life *life = &side_of(self, side)->life;
+        uint32_t thread_id = 1;
+        life->word = thread_id;
+        life->check = ~thread_id;
+        shmt_segment segment = {.base = self->base, .size = self->size, .life = life};
+        self->ends[side].channel = shmt_ring_open(&segment, -1, MAX_MESSAGE_BYTES);
+        REQUIRE(self->ends[side].channel, "%m");
+    }
+}
+
+static void tear_down(bench *self) {
+    for (unsigned side = 0; side < 2; side++) {
+        shmt_destroy(self->ends[side].channel);
+        free(self->ends[side].outgoing);
+        free(self->ends[side].incoming);
+    }
+    free(self->base);
+}
+
+static void judge(bench *self, end *at, shmt_status status) {
+    REQUIRE(status <= SHMT_PEER_DIED || status == SHMT_CORRUPT, "status %d", status);
+    REQUIRE(self->scribbled || (status != SHMT_CORRUPT && status != SHMT_PEER_DIED),
+            "status %d from an untouched segment", status);
+    REQUIRE(!at->gave_up || status == SHMT_CORRUPT, "status %d after SHMT_CORRUPT", status);
+    at->gave_up = status == SHMT_CORRUPT;
+}
+
+static void release(char **buffer) {
+    free(*buffer);
+    *buffer = NULL;
+}
+
+/* What the ends do. */
+
+static void send_message(bench *self, unsigned side, script *input) {
+    end *at = &self->ends[side];
+    if (!at->outgoing) {
+        at->outgoing_length = take_number(input) % (MAX_MESSAGE_BYTES + 1);
+        at->outgoing = allocate(at->outgoing_length);
+        memset(at->outgoing, (int)take(input, 1), at->outgoing_length);
+    }
+    expose_only_ring_of(self, side);
+    shmt_status status = shmt_send(at->channel, &(shmt_part){at->outgoing, at->outgoing_length}, 1);
+    judge(self, at, status);
+    if (status == SHMT_OK) release(&at->outgoing);
+}
+
+static void abandon_message(bench *self, unsigned side, script *input) {
+    (void)input;
+    shmt_abandon(self->ends[side].channel);
+    release(&self->ends[side].outgoing);
+}
+
+static shmt_status peek(end *at) {
+    uint64_t length;
+    shmt_status status = shmt_peek(at->channel, &length);
+    if (status != SHMT_OK) return status;
+    REQUIRE(length <= MAX_MESSAGE_BYTES, "a message above the limit was announced");
+    if (!at->incoming) at->incoming = allocate(at->incoming_length = length);
+    REQUIRE(length == at->incoming_length, "a message's length changed after it was announced");
+    return SHMT_OK;
+}
+
+/* A step of its own, so that a scribble can come between the peek and the receive. */
+static void peek_message(bench *self, unsigned side, script *input) {
+    (void)input;
+    expose_only_ring_of(self, !side);
+    shmt_status status = peek(&self->ends[side]);
+    if (status != SHMT_OK) judge(self, &self->ends[side], status);
+}
+
+static bool receive_one(bench *self, end *at) {
+    shmt_status status = peek(at);
+    if (status == SHMT_OK) status = shmt_receive(at->channel, at->incoming);
+    judge(self, at, status);
+    note_reached(status);
+    if (status != SHMT_OK && status != SHMT_ABANDONED) return false;
+    release(&at->incoming);
+    return true;
+}
+
+static void receive_messages(bench *self, unsigned side, script *input) {
+    expose_only_ring_of(self, !side);
+    uint64_t wanted = take(input, 1);
+    for (uint64_t got = 0; got <= wanted && receive_one(self, &self->ends[side]); got++)
+        REQUIRE(got <= self->capacity / SHMT_SLOT, "more messages came than the ring can hold");
+}
+
+static void wait_briefly(bench *self, unsigned side, script *input) {
+    shmt_channel *channel = self->ends[side].channel;
+    unsigned interest = take(input, 1) % 2 ? SHMT_READABLE : SHMT_WRITABLE;
+    expose_only_ring_of(self, interest == SHMT_READABLE ? !side : side);
+    channel->link->request_wakeup(channel, interest);
+    if (!channel->link->ready(channel, interest)) channel->link->wait(channel, interest, 0, true);
+}
+
+static void finish(bench *self, unsigned side, script *input) {
+    shmt_finish(self->ends[side].channel, take(input, 1) % 2);
+}
+
+/* What the scribbler does. Random bytes seldom pass for a tag or a counter, so it forges those. */
+
+static void scribble_bytes(bench *self, unsigned side, script *input) {
+    (void)side;
+    size_t at = take(input, 2) % self->size;
+    for (size_t count = 1 + take(input, 1) % 16; count-- && at < self->size;)
+        self->base[at++] = (char)take(input, 1);
+    self->scribbled = true;
+}
+
+/* Mostly the record that the reader comes to next, since the first bad one ends its reading. */
+static shmt_record *choose_record(bench *self, unsigned writer, script *input) {
+    uint64_t slot = shmt_unscramble(side_of(self, !writer)->consumed) / SHMT_SLOT;
+    if (take(input, 1) % 4 == 3) slot += take(input, 1);
+    return (shmt_record *)(ring_of(self, writer) + slot * SHMT_SLOT % self->capacity);
+}
+
+static uint64_t choose_length(script *input, uint64_t edge, uint64_t other_edge) {
+    uint64_t choice = take(input, 1);
+    if (choice % 3 == 2) return take_number(input);
+    return (choice % 3 ? edge : other_edge) + choice / 3 % 3 - 1;
+}
+
+static void forge_lengths(bench *self, unsigned side, script *input) {
+    shmt_record *record = choose_record(self, side, input);
+    uint64_t room = (uint64_t)(ring_of(self, side) + self->capacity - record->payload);
+    uint64_t payload = shmt_tag_payload(choose_length(input, room, record->message_bytes));
+    record->tag = record->tag - shmt_tag_payload(record->tag) + payload;
+    if (take(input, 1) % 2)
+        record->message_bytes = choose_length(input, payload, MAX_MESSAGE_BYTES);
+    self->scribbled = true;
+}
+
+static void forge_tag(bench *self, unsigned side, script *input) {
+    shmt_record *record = choose_record(self, side, input);
+    uint64_t choices = take(input, 1);
+    uint32_t number = (uint32_t)(choices & 1 ? take_number(input) : record->tag >> 32);
+    unsigned kind = choices & 2 ? SHMT_LATER_RECORD : SHMT_FIRST_RECORD;
+    record->tag = choices & 4 ? 0 : shmt_tag(number, kind, shmt_tag_payload(record->tag));
+    self->scribbled = true;
+}
+
+static void forge_header(bench *self, unsigned side, script *input) {
+    static const uint32_t marks[] = {SHMT_LIFE_CLOSED, SHMT_LIFE_BROKEN, SHMT_LIFE_DIED, 0};
+    shmt_side *words = side_of(self, side);
+    uint64_t choices = take(input, 1);
+    if (choices & 1) words->produced = shmt_scramble(take_number(input));
+    if (choices & 2) words->consumed = shmt_scramble(take_number(input));
+    if (choices & 4) words->life.word = marks[take(input, 1) % 4];
+    self->scribbled = true;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
+    static void (*const steps[])(bench *, unsigned side, script *) = {
+        send_message, abandon_message, peek_message,  receive_messages, wait_briefly,
+        finish,       scribble_bytes,  forge_lengths, forge_tag,        forge_header,
+    };
+    script input = {bytes, size};
+    bench self = {0};
+    set_up(&self, &input);
+    while (input.left) {
+        uint64_t choice = take(&input, 1);
+        steps[choice / 2 % (sizeof steps / sizeof *steps)](&self, choice % 2, &input);
+        expose_all(&self);
+    }
+    tear_down(&self);
+    return 0;
+}

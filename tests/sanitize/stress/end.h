@@ -1,0 +1,25 @@
+/* One end of a connection, from its first message until it is destroyed. */
+#ifndef END_H
+#define END_H
+
+#include "traffic.h"
+
+typedef struct {
+    /* In a flood, the next message makes up for a lost wake-up. When ends take turns, none does. */
+    bool takes_turns;
+    bool polls[2];     /* by side: the descriptor in place of the link's spin and wait */
+    bool says_goodbye; /* side 0 leaves first, with or without `finish` */
+} manner;
+
+typedef struct {
+    unsigned side;
+    manner how;
+    shmt_channel *channel;
+    sender out;
+    receiver in;
+} end;
+
+/* A thread's function, over an `end`. */
+void *run_end(void *);
+
+#endif

@@ -1,0 +1,46 @@
+import importlib.util
+import json
+import sys
+
+import pytest
+from sanitize.toolchain import HERE, SECONDS, TIME_LIMIT, fuzz
+
+from shmtransport import TRANSPORTS, _wire
+from shmtransport._handshake import VERSIONS, Role, Standing
+
+pytestmark = TIME_LIMIT
+
+FEWEST_INPUTS_A_SECOND = 200
+SITUATIONS = len(Role) * len(Standing) * 4  # with and without a key, and `insecure`
+
+HELLO = {"type": "hello", "versions": VERSIONS, "nonce": "$nonce"}
+PROOF = {"type": "proof", "mac": "$mac"}
+REFUSAL = {"type": "refuse", "error": "authentication", "reason": "no"}
+TERMS = {
+    "type": "terms",
+    "transports": TRANSPORTS,
+    "ring_bytes": 4096,
+    "max_message_bytes": 1000,
+    "process": "a stranger",
+}
+
+
+def seeds():
+    """Inputs in the form that fuzz/handshake.py describes."""
+    hello, proof, refusal, terms = (
+        json.dumps(message).encode() for message in (HELLO, PROOF, REFUSAL, TERMS)
+    )
+    raw_hello = b"!" + _wire.encode("hello", versions=VERSIONS, nonce="n")
+    for situation in range(SITUATIONS):
+        for lines in ([hello, proof, terms], [raw_hello, proof, terms], [hello, refusal], [hello]):
+            yield bytes([situation, 255]) + b"\n".join(lines)
+
+
+def test_stranger_gets_only_refusals_and_never_in_without_the_key(tmp_path):
+    if not importlib.util.find_spec("atheris"):
+        pytest.fail("atheris is missing: install the PyPI package atheris", pytrace=False)
+    target = [sys.executable, HERE / "fuzz" / "handshake.py"]
+    inputs, reached = fuzz(target, tmp_path, longest_input=10_000, seeds=seeds())
+    assert inputs >= FEWEST_INPUTS_A_SECOND * SECONDS
+    outcomes = ("agreed", "starved", "ProtocolError", "AuthenticationError")
+    assert reached == {f"{role} {outcome}" for role in Role for outcome in outcomes}
