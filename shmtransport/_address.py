@@ -1,9 +1,14 @@
 """Addresses: unix:///path, unix://@name and tcp://host:port."""
 
+import contextlib
 import os
+import queue
 import socket
+import threading
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
+
+from shmtransport._options import Deadline
 
 _LONGEST_SOCKET_NAME = 107
 _FORMS = "unix:///path, unix://@name or tcp://host:port"
@@ -19,7 +24,7 @@ class UnixAddress(NamedTuple):
     def __str__(self) -> str:
         return f"unix://{self.name}" if self.is_file else f"unix://@{self.name[1:]}"
 
-    def resolve(self) -> list[tuple[int, Any]]:
+    def resolve(self, deadline: Deadline) -> list[tuple[int, Any]]:
         return [(socket.AF_UNIX, self.name)]
 
 
@@ -31,8 +36,29 @@ class TcpAddress(NamedTuple):
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"tcp://{host}:{self.port}"
 
-    def resolve(self) -> list[tuple[int, Any]]:
-        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+    def resolve(self, deadline: Deadline) -> list[tuple[int, Any]]:
+        with contextlib.suppress(socket.gaierror):
+            return self._look_up(socket.AI_NUMERICHOST)
+        # The resolver heeds neither a timeout nor Ctrl-C, so it gets a thread that can be left.
+        answers: queue.SimpleQueue[list[tuple[int, Any]] | Exception] = queue.SimpleQueue()
+
+        def ask() -> None:
+            try:
+                answers.put(self._look_up(0))
+            except Exception as error:
+                answers.put(error)
+
+        threading.Thread(target=ask, name="shmtransport-resolver", daemon=True).start()
+        try:
+            answer = answers.get(timeout=deadline.left(at_most=threading.TIMEOUT_MAX))
+        except queue.Empty:
+            raise socket.gaierror(socket.EAI_AGAIN, "the name server did not answer") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _look_up(self, flags: int) -> list[tuple[int, Any]]:
+        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM, flags=flags)
         return [(family, target) for family, _, _, _, target in found]
 
 

@@ -1,10 +1,11 @@
 """Dialling a listener."""
 
 import errno
+import logging
 import socket
 from collections.abc import Iterable
 
-from shmtransport._address import Address, parse_address
+from shmtransport._address import Address, TcpAddress, parse_address
 from shmtransport._exchange import dial, run
 from shmtransport._handshake import Role
 from shmtransport._negotiation import negotiate
@@ -44,6 +45,11 @@ def connect(
     target = parse_address(address)
     options = make_options(transports, authkey, insecure, ring_bytes, max_message_bytes)
     deadline = Deadline(timeout)
+    if isinstance(target, TcpAddress) and not (options.authkey or options.insecure):
+        logging.getLogger("shmtransport").warning(
+            "with no authkey, whoever answers at %s is trusted; pass insecure=True to accept that",
+            target,
+        )
     try:
         try:
             return _connect_once(target, options, deadline)
@@ -77,7 +83,7 @@ def _connect_patiently(target: Address, options: Options, deadline: Deadline) ->
 
 def _connect_once(target: Address, options: Options, deadline: Deadline) -> Pipe:
     errors = []
-    for family, place in target.resolve():
+    for family, place in target.resolve(deadline):
         with new_socket(family) as sock:
             try:
                 run(dial(sock, place), Deadline(deadline.left(at_most=_DIAL_SECONDS)))

@@ -31,8 +31,11 @@ class AuthenticationError(TransportError):
     """One end does not trust the other."""
 
 
-class ClosedError(TransportError):
-    """This end is closed, or belongs to the parent process."""
+class ClosedError(TransportError, ValueError):
+    """This end is closed, or belongs to the parent process.
+
+    A closed file raises ValueError too, and `selectors` relies on that to unregister one.
+    """
 
 
 class BusyError(TransportError):

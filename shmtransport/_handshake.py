@@ -8,7 +8,6 @@ from typing import NoReturn, Protocol
 
 from shmtransport._errors import AuthenticationError, ProtocolError
 from shmtransport._options import (
-    DEFAULT_RING_BYTES,
     MESSAGE_BYTES_RANGE,
     RING_BYTES_RANGE,
     Options,
@@ -119,7 +118,7 @@ async def agree(talk: Conversation, role: Role, options: Options) -> Agreement:
         await talk.send(
             "terms",
             transports=options.transports,
-            ring_bytes=options.ring_bytes or 0,
+            ring_bytes=options.ring_bytes,
             max_message_bytes=options.max_message_bytes,
             process=f"pid {os.getpid()} on {os.uname().nodename!r}",
         )
@@ -132,7 +131,7 @@ async def agree(talk: Conversation, role: Role, options: Options) -> Agreement:
         await state_terms()
 
     ring_bytes, limit = terms["ring_bytes"], terms["max_message_bytes"]
-    if (ring_bytes and ring_bytes not in RING_BYTES_RANGE) or limit not in MESSAGE_BYTES_RANGE:
+    if ring_bytes not in RING_BYTES_RANGE or limit not in MESSAGE_BYTES_RANGE:
         raise ProtocolError("the other end asked for sizes that are out of range")
 
     allowed = {role: options.transports, role.other: terms["transports"]}
@@ -143,6 +142,6 @@ async def agree(talk: Conversation, role: Role, options: Options) -> Agreement:
     return Agreement(
         peer=terms["process"],
         ruled_out=ruled_out,
-        ring_bytes=min(filter(None, (ring_bytes, options.ring_bytes)), default=DEFAULT_RING_BYTES),
+        ring_bytes=min(ring_bytes, options.ring_bytes),
         max_message_bytes=min(limit, options.max_message_bytes),
     )

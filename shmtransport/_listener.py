@@ -1,6 +1,8 @@
 """Waiting for connections."""
 
+import contextlib
 import os
+import queue
 import weakref
 from collections.abc import Iterable
 from typing import Self
@@ -34,18 +36,16 @@ class Listener:
                 f"the listener on {self.address} belongs to the process that forked this one"
             )
         deadline, reception = Deadline(timeout), self._reception
-        with reception.changed:
-            while not reception.closed:
-                if reception.ready:
-                    return reception.ready.popleft()
-                if deadline.passed:
-                    trouble = reception.last_trouble and f"; earlier, {reception.last_trouble}"
-                    raise TimeoutError(f"timed out: nobody connected to {self.address}{trouble}")
-                reception.changed.wait(deadline.left(at_most=0.1))
+        while not reception.closed:
+            with contextlib.suppress(queue.Empty):
+                return reception.ready.get(timeout=deadline.left(at_most=0.05))
+            if deadline.passed:
+                trouble = reception.last_trouble and f"; earlier, {reception.last_trouble}"
+                raise TimeoutError(f"timed out: nobody connected to {self.address}{trouble}")
         raise ClosedError(f"the listener on {self.address} is closed")
 
     def close(self) -> None:
-        """Stop listening, and close the pipes that were not accepted. The others go on."""
+        """Stop listening, and cut off the clients that were not accepted. The others go on."""
         self._finalizer()
 
     def __enter__(self) -> Self:

@@ -20,7 +20,7 @@ class Options:
     transports: tuple[str, ...]
     authkey: bytes | None = field(repr=False)
     insecure: bool
-    ring_bytes: int | None
+    ring_bytes: int
     max_message_bytes: int
 
 
@@ -31,8 +31,9 @@ def make_options(
     ring_bytes: int | None = None,
     max_message_bytes: int | None = None,
 ) -> Options:
-    if ring_bytes is not None:
-        ring_bytes = _within("ring_bytes", ring_bytes, RING_BYTES_RANGE)
+    if ring_bytes is None:
+        ring_bytes = DEFAULT_RING_BYTES
+    ring_bytes = _within("ring_bytes", ring_bytes, RING_BYTES_RANGE)
     if max_message_bytes is None:
         max_message_bytes = DEFAULT_MAX_MESSAGE_BYTES
     limit = _within("max_message_bytes", max_message_bytes, MESSAGE_BYTES_RANGE)

@@ -1,6 +1,7 @@
 """One end of a connection. Sending and receiving are the C core's own methods."""
 
 import contextlib
+import warnings
 from typing import Any, NamedTuple, NoReturn, Self
 
 from shmtransport import _errors, _native, _objects
@@ -10,7 +11,7 @@ from shmtransport._sockets import no_fork
 from shmtransport._transports.base import Link
 
 _CLOSE_SECONDS = 30.0
-_CLOSE_SECONDS_ON_ERROR = 1.0
+_HASTY_CLOSE_SECONDS = 1.0
 
 _FAILURES: dict[str, tuple[type[Exception], str]] = {
     "peer-closed": (_errors.PeerClosedError, "{peer} closed the pipe"),
@@ -111,7 +112,13 @@ class Pipe(_native.Endpoint):
             self.close()
         else:  # the error on its way out says more, and Ctrl-C should not be kept waiting
             with contextlib.suppress(_errors.TransportError, TimeoutError):
-                self.close(_CLOSE_SECONDS_ON_ERROR)
+                self.close(_HASTY_CLOSE_SECONDS)
+
+    def __del__(self) -> None:
+        try:
+            self.close(_HASTY_CLOSE_SECONDS)
+        except (_errors.TransportError, TimeoutError) as error:
+            warnings.warn(f"a pipe was never closed: {error}", RuntimeWarning, stacklevel=1)
 
     def __repr__(self) -> str:
         return f"<shmtransport.Pipe to {self._agreement.peer} over {self.transport}>"

@@ -1,8 +1,9 @@
 """The thread that sets up a listener's connections, all at once, so that none holds up another."""
 
-import collections
 import contextlib
+import errno
 import logging
+import queue
 import resource
 import select
 import signal
@@ -22,10 +23,12 @@ from shmtransport._server_socket import ServerSocket
 from shmtransport._sockets import accept_socket
 
 SET_UP_SECONDS = 60.0
-_MOST_UNACCEPTED = 4096
+_MOST_UNACCEPTED = 1024
 # When descriptors run short, a stranger that has had this long makes way for the next client.
 _STRANGER_SECONDS = 1.0
 _PAUSE_SECONDS = 0.05
+
+_NO_THREAD = "memory or threads ran short; check --pids-limit and ulimit -u"
 
 _log = logging.getLogger("shmtransport")
 
@@ -44,8 +47,8 @@ class _Visitor:
 
 class Reception:
     def __init__(self, server: ServerSocket, options: Options) -> None:
-        self.changed = threading.Condition()
-        self.ready: collections.deque[Pipe] = collections.deque()
+        # It takes no lock, so a signal's handler may close a listener that is in `accept`.
+        self.ready: queue.SimpleQueue[Pipe] = queue.SimpleQueue()
         self.closed = False
         self.last_trouble = ""
         self._server = server
@@ -54,19 +57,17 @@ class Reception:
         self._visitors: dict[int, _Visitor] = {}  # by the descriptor that each waits on
         self._paused_until = 0.0
         self._thread = threading.Thread(target=self._run, name="shmtransport-listener", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            raise OSError(errno.EAGAIN, f"{error}: {_NO_THREAD}") from None
 
     def close(self) -> None:
-        self._announce_closed()
+        self.closed = True
         with contextlib.suppress(OSError):
             self._server.sock.shutdown(socket.SHUT_RDWR)  # wakes the thread
         if threading.current_thread() is not self._thread:  # the garbage collector may run there
             self._thread.join()
-
-    def _announce_closed(self) -> None:
-        with self.changed:
-            self.closed = True
-            self.changed.notify_all()
 
     def _run(self) -> None:
         try:
@@ -74,12 +75,13 @@ class Reception:
             while not self.closed:
                 self._serve()
         finally:
-            self._announce_closed()
+            self.closed = True
             self._server.close()
             for visitor in self._visitors.values():
                 visitor.steps.close()
-            with self.changed:
-                self.ready.clear()  # dropping a pipe closes it
+            with contextlib.suppress(queue.Empty):
+                while True:  # with no goodbye: these clients must not think that they were heard
+                    self.ready.get_nowait()._abort()
 
     def _serve(self) -> None:
         server = self._server.sock.fileno()
@@ -104,13 +106,12 @@ class Reception:
         return self._visitors.pop(descriptor)
 
     def _accept_waiting(self) -> None:
-        most_visitors = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_UNACCEPTED)
+        # Beyond this, clients wait in the kernel's backlog, where they cost this process nothing.
+        most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_UNACCEPTED)
+        room = max(most, 1) - len(self._visitors) - self.ready.qsize()
         arrivals: list[socket.socket] = []
         try:
-            while (
-                len(self._visitors) + len(arrivals) < most_visitors
-                and len(self.ready) < _MOST_UNACCEPTED
-            ):
+            while len(arrivals) < room:
                 arrivals.append(accept_socket(self._server.sock))
             self._make_way()
         except (BlockingIOError, ConnectionAbortedError):
@@ -136,9 +137,7 @@ class Reception:
         try:
             wait: Wait = visitor.steps.send(None)
         except StopIteration as end:
-            with self.changed:
-                self.ready.append(end.value)
-                self.changed.notify()
+            self.ready.put(end.value)
         except ConnectionError:  # health checks do this all day
             self._note("a client hung up during its set-up", logging.DEBUG)
         except (TransportError, OSError, MemoryError) as error:

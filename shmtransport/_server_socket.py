@@ -7,6 +7,7 @@ import socket
 import stat
 
 from shmtransport._address import Address, TcpAddress, UnixAddress
+from shmtransport._options import Deadline
 from shmtransport._sockets import new_socket
 
 _WHOLE_BACKLOG = 2**31 - 1  # the kernel cuts this down to net.core.somaxconn
@@ -16,7 +17,7 @@ class ServerSocket:
     def __init__(self, address: Address, *, open_to_all_users: bool) -> None:
         self._file: tuple[str, os.stat_result] | None = None
         # IPv4 first: for "localhost", that is the one that every container has.
-        family, place = min(address.resolve(), key=lambda found: found[0])
+        family, place = min(address.resolve(Deadline(None)), key=lambda found: found[0])
         self.sock = new_socket(family)
         try:
             if isinstance(address, UnixAddress) and address.is_file:

@@ -31,11 +31,17 @@ void shmt_abandon(shmt_channel *channel) {
     if (!channel->forked) channel->link->abandon(channel);
 }
 
+static shmt_status note_ending(shmt_channel *channel, shmt_status status) {
+    if (status >= SHMT_PEER_CLOSED && status <= SHMT_CORRUPT) channel->incoming.ending = status;
+    return status;
+}
+
 shmt_status shmt_peek(shmt_channel *channel, uint64_t *length) {
     if (channel->forked) return SHMT_FORKED;
+    if (channel->incoming.ending) return channel->incoming.ending;
     if (!channel->incoming.begun) {
         shmt_status status = channel->link->begin_receiving(channel);
-        if (status != SHMT_OK) return status;
+        if (status != SHMT_OK) return note_ending(channel, status);
         channel->incoming.begun = true;
         channel->incoming.received = 0;
     }
@@ -45,13 +51,14 @@ shmt_status shmt_peek(shmt_channel *channel, uint64_t *length) {
 
 shmt_status shmt_receive(shmt_channel *channel, void *buffer) {
     if (channel->forked) return SHMT_FORKED;
+    if (channel->incoming.ending) return channel->incoming.ending;
     if (!channel->incoming.begun) {
         errno = EINVAL;
         return SHMT_SYSTEM_ERROR;
     }
     shmt_status status = channel->link->receive(channel, buffer);
     if (status == SHMT_OK || status == SHMT_ABANDONED) channel->incoming.begun = false;
-    return status;
+    return note_ending(channel, status);
 }
 
 static int poll_for(shmt_channel *channel, int operation, int descriptor, uint32_t events) {

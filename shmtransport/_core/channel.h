@@ -19,8 +19,9 @@ typedef struct {
     bool (*ready)(shmt_channel *, unsigned interest);
     /* A few microseconds of waiting, without a system call. Returns `ready`. */
     bool (*spin)(shmt_channel *, unsigned interest);
-    /* Blocks until that call may go on, `until`, or a signal. `idle` skips straight to sleep. */
-    void (*wait)(shmt_channel *, unsigned interest, int64_t until, bool idle);
+    /* Blocks until that call may go on, or `until`. Returns false if a signal came first.
+     * `idle` skips straight to sleep. */
+    bool (*wait)(shmt_channel *, unsigned interest, int64_t until, bool idle);
     /* Arranges for the socket to show these interests. Returns the epoll events that will. */
     uint32_t (*request_wakeup)(shmt_channel *, unsigned interests);
     /* Whether the peer is gone, though the socket may not show it yet. Any thread may ask. */
@@ -35,9 +36,14 @@ struct shmt_channel {
     uint64_t max_message_bytes;
     bool forked;
 
+    /* Lets a sender have a last look before a message becomes certain. While this is not
+     * SHMT_COMMIT, `send` stops short of that step, and sets SHMT_STOPPED_SHORT. */
+    enum { SHMT_COMMIT, SHMT_STOP_SHORT, SHMT_STOPPED_SHORT } commit;
+
     struct {
         bool begun;
         uint64_t length, received;
+        shmt_status ending; /* final, because the caller drops what it had of the message */
     } incoming;
 
     /* `poller` is an epoll set of the socket and of `signal`, an eventfd for what only we know. */

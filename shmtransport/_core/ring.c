@@ -21,7 +21,7 @@ typedef struct {
     uint64_t position;                        /* bytes ever passed */
     uint64_t offset;                          /* position % capacity */
     uint32_t number;                          /* of the next record */
-    uint32_t futex_ticket, socket_ticket;     /* the last ones that we issued */
+    uint32_t futex_ticket, socket_ticket;     /* how many we have issued */
     uint32_t futex_answered, socket_answered; /* the peer's last ones that we answered */
     shmt_patience patience;
 } lane;
@@ -31,7 +31,7 @@ typedef struct {
     shmt_segment segment;
     shmt_side *mine, *theirs;
     uint64_t capacity, largest_record;
-    atomic_bool corrupt, hung_up;
+    atomic_bool corrupt, hung_up, armed;
 
     lane in, out;
     uint64_t sent;          /* bytes of the unfinished message */
@@ -141,6 +141,10 @@ static shmt_status ring_send(shmt_channel *channel, const shmt_part *parts, uint
         uint64_t payload = shmt_min(length - self->sent, span - sizeof(shmt_record));
         self->wanted = shmt_record_bytes(payload);
         if (self->sent >= pause_at || !has_room(self)) return SHMT_AGAIN;
+        if (channel->commit != SHMT_COMMIT && payload == length - self->sent) {
+            channel->commit = SHMT_STOPPED_SHORT;
+            return SHMT_AGAIN;
+        }
         write_record(self, &source, payload, length);
         self->sent += payload;
     } while (self->sent < length);
@@ -223,6 +227,9 @@ static shmt_status ring_receive(shmt_channel *channel, char *buffer) {
 
 /* Waiting. */
 
+/* Never zero, so that a ticket which was wiped can be told from one that was never issued. */
+static uint32_t next_ticket(uint32_t *issued) { return 2 * ++*issued + 1; }
+
 static bool has_record(void *self) {
     __builtin_prefetch((char *)current_record(&((ring *)self)->in) + SHMT_SLOT);
     return current_tag(self);
@@ -244,24 +251,31 @@ static bool ring_spin(shmt_channel *channel, unsigned interest) {
 /* The life word is quicker, but the kernel skips it if the process dies in `munmap`. */
 static void look_for_hang_up(ring *self) {
     struct pollfd socket = {.fd = self->channel.socket, .events = POLLRDHUP};
-    if (poll(&socket, 1, 0) > 0) atomic_store(&self->hung_up, true);
+    if (poll(&socket, 1, 0) <= 0) return;
+    /* If only the route was cut, the peer lives, and must not go on sending to nobody. */
+    if (peer_status(self) == SHMT_OK) atomic_store(&self->mine->life.word, SHMT_LIFE_DIED);
+    atomic_store(&self->hung_up, true);
 }
 
-static void ring_wait(shmt_channel *channel, unsigned interest, int64_t until, bool idle) {
+static bool ring_wait(shmt_channel *channel, unsigned interest, int64_t until, bool idle) {
     ring *self = (ring *)channel;
     bool reading = interest == SHMT_READABLE;
     lane *at = reading ? &self->in : &self->out;
     unsigned what = reading ? SHMT_DATA : SHMT_SPACE;
     shmt_condition can_go_on = reading ? can_read : can_write;
 
-    if (can_go_on(self) || (!idle && shmt_yield(&at->patience, can_go_on, self, until))) return;
+    if (can_go_on(self) || (!idle && shmt_yield(&at->patience, can_go_on, self, until)))
+        return true;
 
     bool will_sleep = shmt_now() < until;
     uint32_t seen = atomic_load(&self->theirs->wakeups[what]);
-    if (will_sleep) atomic_store(&self->mine->requests[what].futex_ticket, ++at->futex_ticket);
+    if (will_sleep)
+        atomic_store(&self->mine->requests[what].futex_ticket, next_ticket(&at->futex_ticket));
     if (reading && reader_is_stuck(self)) give_up(self);
-    if (can_go_on(self)) return;
-    if (!shmt_sleep(&self->theirs->wakeups[what], seen, until)) look_for_hang_up(self);
+    if (can_go_on(self)) return true;
+    int ending = shmt_sleep(&self->theirs->wakeups[what], seen, until);
+    if (ending == ETIMEDOUT) look_for_hang_up(self);
+    return ending != EINTR;
 }
 
 static uint32_t ring_request_wakeup(shmt_channel *channel, unsigned interests) {
@@ -271,16 +285,22 @@ static uint32_t ring_request_wakeup(shmt_channel *channel, unsigned interests) {
     if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) look_for_hang_up(self);
 
     if (interests & SHMT_WRITABLE)
-        atomic_store(&self->mine->requests[SHMT_SPACE].socket_ticket, ++self->out.socket_ticket);
+        atomic_store(&self->mine->requests[SHMT_SPACE].socket_ticket,
+                     next_ticket(&self->out.socket_ticket));
     if (interests & SHMT_READABLE) {
-        atomic_store(&self->mine->requests[SHMT_DATA].socket_ticket, ++self->in.socket_ticket);
+        atomic_store(&self->mine->requests[SHMT_DATA].socket_ticket,
+                     next_ticket(&self->in.socket_ticket));
+        atomic_store(&self->armed, true);
         if (reader_is_stuck(self)) give_up(self);
     }
     return EPOLLIN;
 }
 
 static bool ring_peer_lost(shmt_channel *channel) {
-    return peer_status((ring *)channel) != SHMT_OK;
+    ring *self = (ring *)channel;
+    if (atomic_load(&self->armed) && !atomic_load(&self->mine->requests[SHMT_DATA].socket_ticket))
+        give_up(self);
+    return peer_status(self) != SHMT_OK;
 }
 
 /* Opening and closing. */
@@ -289,7 +309,8 @@ static shmt_status ring_finish(shmt_channel *channel, bool last_try) {
     (void)last_try; /* what is in the ring outlives us, so there is never anything to wait for */
     ring *self = (ring *)channel;
     shmt_status status = peer_status(self);
-    if (status != SHMT_CORRUPT) atomic_store(&self->mine->life.word, SHMT_LIFE_CLOSED);
+    if (status == SHMT_OK || status == SHMT_PEER_CLOSED)
+        atomic_store(&self->mine->life.word, SHMT_LIFE_CLOSED);
     answer_requests(self, &self->out, SHMT_DATA);
     answer_requests(self, &self->in, SHMT_SPACE);
     bool unread = shmt_unscramble(atomic_load(&self->theirs->consumed)) < self->committed;

@@ -100,9 +100,14 @@ static shmt_status starved(stream *self) {
     return self->in.ended ? cause_of_loss(self) : SHMT_AGAIN;
 }
 
+static shmt_status conclude(stream *self, shmt_status verdict) {
+    self->in.verdict = verdict;
+    return verdict;
+}
+
 static shmt_status reject(stream *self) {
     shutdown(self->channel.socket, SHUT_RDWR);
-    return self->in.verdict = SHMT_CORRUPT;
+    return conclude(self, SHMT_CORRUPT);
 }
 
 static shmt_status read_header(stream *self) {
@@ -113,7 +118,7 @@ static shmt_status read_header(stream *self) {
     memcpy(&next, self->in.bytes + self->in.start, sizeof next);
     self->in.start += sizeof next;
 
-    if (!memcmp(&next, &GOODBYE, sizeof next)) return self->in.verdict = SHMT_PEER_CLOSED;
+    if (!memcmp(&next, &GOODBYE, sizeof next)) return conclude(self, SHMT_PEER_CLOSED);
     uint64_t length = le64toh(next.length);
     if (memcmp(next.kind, MESSAGE.kind, sizeof next.kind) ||
         length > self->channel.max_message_bytes)
@@ -205,7 +210,8 @@ static uint64_t next_mark(const stream *self, uint64_t place) {
     return shmt_min(after_full_chunk, self->out.end) - 1;
 }
 
-static size_t describe_unwritten(stream *self, const shmt_part *parts, struct iovec *vectors) {
+static size_t describe_unwritten(stream *self, const shmt_part *parts, uint64_t end,
+                                 struct iovec *vectors) {
     uint64_t place = self->out.written;
     size_t count = 0;
     if (place < sizeof(header)) {
@@ -214,7 +220,7 @@ static size_t describe_unwritten(stream *self, const shmt_part *parts, struct io
         place = sizeof(header);
     }
     shmt_cursor source = {parts, place - sizeof(header) - chunks_before(place)};
-    while (place < self->out.end && count < VECTORS) {
+    while (place < end && count < VECTORS) {
         uint64_t to_mark = next_mark(self, place) - place;
         shmt_part piece = {self->out.abandoned ? &ABORT_MARK : &GOOD_MARK, 1};
         if (to_mark)
@@ -243,13 +249,19 @@ static shmt_status write_socket(stream *self, struct iovec *vectors, size_t coun
 
 static shmt_status write_message(stream *self, const shmt_part *parts) {
     uint64_t pause_at = self->out.written + SHMT_WORK_PER_CALL;
-    while (self->out.written < self->out.end) {
+    bool stop_short = self->channel.commit != SHMT_COMMIT && !self->out.abandoned;
+    uint64_t end = self->out.end - stop_short;
+    while (self->out.written < end) {
         if (self->out.written >= pause_at) return SHMT_AGAIN;
         struct iovec vectors[VECTORS];
-        size_t count = describe_unwritten(self, parts, vectors), written = 0;
+        size_t count = describe_unwritten(self, parts, end, vectors), written = 0;
         shmt_status status = write_socket(self, vectors, count, &written);
         if (status != SHMT_OK) return status;
         self->out.written += written;
+    }
+    if (stop_short) {
+        self->channel.commit = SHMT_STOPPED_SHORT;
+        return SHMT_AGAIN;
     }
     self->out.written = 0;
     self->out.abandoned = false;
@@ -308,14 +320,15 @@ static bool stream_peer_lost(shmt_channel *channel) {
     return atomic_load(&self->silent);
 }
 
-static void stream_wait(shmt_channel *channel, unsigned interest, int64_t until, bool idle) {
+static bool stream_wait(shmt_channel *channel, unsigned interest, int64_t until, bool idle) {
     (void)idle;
-    if (stream_ready(channel, interest)) return;
+    if (stream_ready(channel, interest)) return true;
     int64_t left = until - shmt_now();
     struct timespec span = {0, left < 0 ? 0 : (long)shmt_min((uint64_t)left, SHMT_SLICE)};
     struct pollfd socket = {channel->socket, interest == SHMT_READABLE ? POLLIN : POLLOUT, 0};
-    if (ppoll(&socket, 1, &span, NULL) <= 0 && stream_peer_lost(channel))
-        shutdown(channel->socket, SHUT_RDWR);
+    int count = ppoll(&socket, 1, &span, NULL);
+    if (count <= 0 && stream_peer_lost(channel)) shutdown(channel->socket, SHUT_RDWR);
+    return count >= 0;
 }
 
 static uint32_t stream_request_wakeup(shmt_channel *channel, unsigned interests) {
@@ -373,8 +386,8 @@ static shmt_status stream_finish(shmt_channel *channel, bool last_try) {
         return unread ? cause_of_loss(self) : SHMT_OK;
     }
     if (unconfirmed) return SHMT_AGAIN;
-    bool worth_waiting = goodbye == SHMT_AGAIN && !last_try && shmt_now() < self->out.goodbye_until;
-    return worth_waiting ? SHMT_AGAIN : SHMT_OK;
+    bool stuck = goodbye == SHMT_AGAIN || (self->tcp && shmt_tcp_has_unsent(channel->socket));
+    return stuck && !last_try && shmt_now() < self->out.goodbye_until ? SHMT_AGAIN : SHMT_OK;
 }
 
 static void stream_release(shmt_channel *channel) { free(((stream *)channel)->in.bytes); }

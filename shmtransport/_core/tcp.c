@@ -51,3 +51,8 @@ uint64_t shmt_tcp_unconfirmed(int socket) {
     int bytes;
     return ioctl(socket, SIOCOUTQ, &bytes) ? UINT64_MAX : (uint64_t)bytes;
 }
+
+bool shmt_tcp_has_unsent(int socket) {
+    int bytes;
+    return !ioctl(socket, SIOCOUTQNSD, &bytes) && bytes;
+}

@@ -16,5 +16,6 @@ void shmt_tcp_free_reserve(int socket);
 bool shmt_tcp_is_silent(int socket);
 /* Bytes written that the peer's host has not confirmed. */
 uint64_t shmt_tcp_unconfirmed(int socket);
+bool shmt_tcp_has_unsent(int socket);
 
 #endif

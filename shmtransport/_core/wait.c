@@ -50,11 +50,11 @@ bool shmt_yield(shmt_patience *patience, shmt_condition met, void *subject, int6
 }
 
 /* Not the private futex calls: those do not reach other processes. */
-bool shmt_sleep(_Atomic uint32_t *word, uint32_t seen, int64_t until) {
+int shmt_sleep(_Atomic uint32_t *word, uint32_t seen, int64_t until) {
     int64_t left = until - shmt_now();
-    if (left <= 0) return false;
+    if (left <= 0) return ETIMEDOUT;
     struct timespec span = {left / SHMT_SECOND, left % SHMT_SECOND};
-    return syscall(SYS_futex, word, FUTEX_WAIT, seen, &span, NULL, 0) == 0 || errno != ETIMEDOUT;
+    return syscall(SYS_futex, word, FUTEX_WAIT, seen, &span, NULL, 0) ? errno : 0;
 }
 
 void shmt_wake(_Atomic uint32_t *word) {

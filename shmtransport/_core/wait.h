@@ -57,8 +57,8 @@ static inline bool shmt_spin(shmt_patience *patience, shmt_condition met, void *
 }
 
 bool shmt_yield(shmt_patience *, shmt_condition met, void *subject, int64_t until);
-/* Returns false if `until` came without a wake-up. */
-bool shmt_sleep(_Atomic uint32_t *word, uint32_t seen, int64_t until);
+/* Returns 0 after a wake-up, or ETIMEDOUT, EINTR or EAGAIN. */
+int shmt_sleep(_Atomic uint32_t *word, uint32_t seen, int64_t until);
 void shmt_wake(_Atomic uint32_t *word);
 
 /* Starts a detached thread that takes no signals. Returns 0 or an errno. */

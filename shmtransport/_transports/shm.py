@@ -32,7 +32,14 @@ async def try_posix(meeting: Meeting) -> Link:
     exchange = meeting.unix or meeting.tcp
     assert exchange
     create = functools.partial(_segments.create_posix, named=not meeting.unix)
-    return await _Sharing(meeting, exchange, create, sealed=False).share()
+    try:
+        return await _Sharing(meeting, exchange, create, sealed=False).share()
+    except UnavailableError as error:
+        if meeting.unix:
+            raise
+        raise UnavailableError(
+            f"{error}. Nor can a descriptor be passed: {meeting.why_no_unix}"
+        ) from None
 
 
 class _Sharing:

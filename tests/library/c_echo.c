@@ -21,10 +21,12 @@ static shmt_status advance(const shmt_api *api, echo *self) {
         shmt_status status = SHMT_OK;
         if (!self->message && (status = api->peek(self->channel, &self->length)) == SHMT_OK)
             self->message = malloc(self->length + 1);
-        if (status == SHMT_OK && !self->replying) status = api->receive(self->channel, self->message);
+        if (status == SHMT_OK && !self->replying)
+            status = api->receive(self->channel, self->message);
         if (status == SHMT_OK) {
             self->replying = true;
-            status = api->send(self->channel, (shmt_part[]){{">", 1}, {self->message, self->length}}, 2);
+            status =
+                api->send(self->channel, (shmt_part[]){{">", 1}, {self->message, self->length}}, 2);
         }
         if (status == SHMT_AGAIN) return status;
         free(self->message);
@@ -48,7 +50,8 @@ int echo_all(const shmt_api *api, shmt_channel **channels, int *endings, int cou
             echo *self = &echoes[index];
             shmt_status status = advance(api, self);
             if (status == SHMT_AGAIN) {
-                if (api->arm(self->channel, self->replying ? SHMT_WRITABLE : SHMT_READABLE)) return -1;
+                if (api->arm(self->channel, self->replying ? SHMT_WRITABLE : SHMT_READABLE))
+                    return -1;
                 continue;
             }
             endings[index] = status;

@@ -135,3 +135,20 @@ def test_silent_host_is_a_death_but_a_slow_reader_is_not():
         assert death.startswith("PeerDiedError")
         assert "has not answered for 30 s" in death
     assert survivor == f"{32 << 20} None"
+
+
+def test_cut_socket_is_a_death_for_both_ends_and_for_good():
+    """The memory still works, but the receiver has dropped the start of a message."""
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        with shmtransport.listen("unix://@" + os.urandom(8).hex()) as listener:
+            near, far = shmtransport.connect(listener.address), listener.accept()
+        with ThreadPoolExecutor() as pool:
+            for number in range(3, 20):
+                if os.path.exists(f"/proc/self/fd/{number}"):
+                    with socket.fromfd(number, socket.AF_UNIX, socket.SOCK_STREAM) as sock:
+                        sock.shutdown(socket.SHUT_RD)
+            for call in (lambda: near.recv(9), lambda: far.send(b"late"), lambda: near.recv(9)):
+                print(type(pool.submit(call).exception()).__name__)
+    """
+    assert run(source).split() == ["PeerDiedError"] * 3

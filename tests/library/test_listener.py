@@ -1,7 +1,9 @@
 import contextlib
 import errno
+import select
 import socket
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -72,11 +74,70 @@ def test_close_ends_a_waiting_accept_and_spares_accepted_pipes():
     assert far.recv(PATIENCE) == b"still here"
 
 
-def test_close_tells_clients_that_were_never_accepted(transport):
+def test_client_that_was_never_accepted_learns_that_it_was_not_heard(transport):
     with listen(transport) as listener:
         pipe = shmtransport.connect(listener.address, authkey=KEY)
-    with pytest.raises(shmtransport.PeerClosedError):
-        pipe.recv(PATIENCE)
+        pipe.send(b"to nobody")
+    assert select.select([pipe], [], [], PATIENCE)[0]
+    with pytest.raises(shmtransport.PeerDiedError, match="before it had received"):
+        pipe.close()
+
+
+def test_unaccepted_clients_leave_the_server_most_of_its_descriptors():
+    source = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        listener = shmtransport.listen("unix://@" + os.urandom(8).hex())
+        for _ in range(16):
+            shmtransport.connect(listener.address).close()
+        try:
+            shmtransport.connect(listener.address, 0.3)
+        except TimeoutError:
+            listener.accept().close()
+            print(shmtransport.connect(listener.address).transport)
+    """
+    assert run(source) == "shm-memfd\n"
+
+
+def test_signal_handler_may_close_a_listener_that_is_in_accept():
+    source = """
+        signal.signal(signal.SIGALRM, lambda *_: listener.close())
+        for closed in range(1, 101):
+            listener = shmtransport.listen("unix://@" + os.urandom(8).hex())
+            signal.setitimer(signal.ITIMER_REAL, 0.001)
+            while True:
+                try:
+                    listener.accept(0)
+                except TimeoutError:
+                    pass
+                except shmtransport.ClosedError:
+                    break
+        print(closed)
+    """
+    assert run(source) == "100\n"
+
+
+def test_timeout_covers_a_name_server_that_does_not_answer(monkeypatch):
+    released = threading.Event()
+
+    def look_up(*_, flags, **__):
+        if not flags:
+            released.wait(PATIENCE)
+        raise socket.gaierror(socket.EAI_NONAME, "unknown")
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    with pytest.raises(TimeoutError, match="cannot be looked up just now"):
+        shmtransport.connect("tcp://worker:1", 0.05, authkey=KEY)
+    released.set()
+
+
+def test_host_names_work_and_a_connector_with_no_key_is_warned(caplog):
+    with shmtransport.listen("tcp://localhost:0", insecure=True) as listener:
+        address = listener.address.replace("127.0.0.1", "localhost")
+        shmtransport.connect(address, insecure=True).close()
+        assert not caplog.text
+        shmtransport.connect(address).close()
+        assert "with no authkey" in caplog.text
 
 
 def test_restart_after_a_kill_though_a_forked_child_lives_on(tmp_path):

@@ -37,7 +37,6 @@ TENSORS = {
     "bool": torch.randn(200, 300) > 0,
     "channels last": torch.randn(2, 3, 50, 50).to(memory_format=torch.channels_last),
     "slice": torch.randn(400, 300)[::2, 5:],
-    "expanded": torch.randn(300).expand(200, 300),
     "conjugate": torch.randn(100, 100, dtype=torch.cfloat).conj(),
     "needs grad": torch.randn(200, 300, requires_grad=True),
     "parameter": torch.nn.Parameter(torch.randn(200, 300)),
@@ -80,6 +79,12 @@ def test_large_memory_is_allocated_once(carry, make):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert value.nbytes <= peak < 1.1 * value.nbytes
+
+
+def test_expanded_tensor_is_not_sent_in_full(carry):
+    expanded = torch.tensor([7.0]).expand(1 << 20)
+    assert sum(map(len, _objects.dump(expanded))) < 1000
+    assert torch.equal(carry(expanded), expanded)
 
 
 def test_unusual_values_still_arrive(carry):

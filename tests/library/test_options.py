@@ -67,7 +67,12 @@ def test_typo_in_the_environment_is_blamed_on_it(monkeypatch):
 
 @pytest.mark.parametrize(
     ("listener_asks", "connector_asks", "gets"),
-    [(None, None, 1 << 20), (8 << 20, None, 8 << 20), (1 << 20, 1 << 16, 1 << 16)],
+    [
+        (None, None, 1 << 20),
+        (None, 8 << 20, 1 << 20),
+        (8 << 20, 4 << 20, 4 << 20),
+        (None, 1 << 16, 1 << 16),
+    ],
 )
 def test_ring_size_is_the_smaller_of_those_asked_for(listener_asks, connector_asks, gets):
     with shmtransport.listen(new_address(), ring_bytes=listener_asks) as listener:

@@ -1,5 +1,7 @@
 import array
+import contextlib
 import copy
+import mmap
 import os
 import pickle
 import selectors
@@ -10,6 +12,7 @@ import time
 import pytest
 
 import shmtransport
+from shmharness.inside import observe
 from support import CLOG, KEY, PATIENCE, connected, in_thread, listen, running, wait_until
 
 
@@ -286,3 +289,69 @@ def test_dropped_pipe_says_goodbye(transport):
     assert pipe.recv(PATIENCE) == b"last words"
     with pytest.raises(shmtransport.PeerClosedError):
         pipe.recv(PATIENCE)
+
+
+def test_dropped_pipe_warns_if_it_may_lose_messages():
+    with listen("tcp") as listener:
+        pipes = [shmtransport.connect(listener.address, authkey=KEY), listener.accept(PATIENCE)]
+    wait_until(lambda: is_clogged(pipes[0]))
+    with pytest.warns(RuntimeWarning, match="may be lost"):
+        del pipes[0]
+
+
+def test_closed_pipe_can_still_be_unregistered(pipes):
+    with selectors.DefaultSelector() as selector:
+        selector.register(pipes[0], selectors.EVENT_READ)
+        pipes[0].close()
+        selector.unregister(pipes[0])
+        assert not selector.get_map()
+
+
+@contextlib.contextmanager
+def interrupted_in(call, transport):
+    """Have a process wait in the call, and send it SIGINT."""
+    source = f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        pipe, buffer = shmtransport.connect(sys.argv[1], authkey=KEY), bytearray(9)
+        pipe.send(b"ready")
+        try:
+            pipe.{call}
+        except KeyboardInterrupt:
+            pipe.send(b"then " + pipe.recv())
+        pipe.close()
+    """
+    with listen(transport) as listener, running(source, listener.address) as process:
+        pipe = listener.accept(PATIENCE)
+        assert pipe.recv(PATIENCE) == b"ready"
+        wait_until(lambda: observe.is_asleep(process.pid))
+        process.send_signal(signal.SIGINT)
+        yield pipe
+
+
+@pytest.mark.parametrize("call", ["recv()", "recv_into(buffer)"])
+def test_ctrl_c_loses_no_message_that_comes_right_after_it(transport, call):
+    with interrupted_in(call, transport) as pipe:
+        pipe.send(b"message")
+        assert pipe.recv(PATIENCE) == b"then message"
+
+
+def test_interrupted_send_is_not_delivered_though_room_comes_right_after(transport):
+    with interrupted_in("send(bytes(8 << 20))", transport) as pipe:
+        pipe.send(b"message")
+        assert pipe.recv(PATIENCE) == b"then message"
+
+
+def test_message_too_large_to_hold_still_gives_its_size(transport):
+    source = """
+        import resource
+        pipe = shmtransport.connect(sys.argv[1], authkey=KEY)
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+        try:
+            pipe.recv_into(bytearray(1))
+        except shmtransport.BufferTooSmallError as error:
+            print(error.needed)
+    """
+    with listen(transport) as listener, running(source, listener.address) as process:
+        with pytest.raises(shmtransport.PeerClosedError):
+            listener.accept(PATIENCE).send(mmap.mmap(-1, 2 << 30, flags=mmap.MAP_PRIVATE), PATIENCE)
+        assert process.stdout.read() == f"{2 << 30}\n"

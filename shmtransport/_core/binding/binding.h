@@ -49,6 +49,7 @@ typedef struct Operation {
         uint64_t length;
         char *buffer;
     };
+    bool waited;
 } Operation;
 
 extern PyType_Spec endpoint_spec;

@@ -82,21 +82,28 @@ int check_open(Endpoint *self) {
     return is_open(self) ? 0 : fail(self, self->channel ? "forked" : "closed", 0);
 }
 
-/* Runs without the GIL, for one slice at most. `idle` says that the last slice saw nothing. */
+/* Runs without the GIL, for one slice at most. `idle` says that the last slice saw nothing.
+ * A send that has had to wait is not finished here: signals get their turn first, or Ctrl-C would
+ * come out of a send whose message is delivered. */
 static shmt_status run_slice(shmt_channel *channel, Operation *operation, int64_t until, bool *idle,
                              bool tried) {
-    unsigned interest = operation->interest;
-    shmt_status status = tried ? SHMT_AGAIN : operation->step(channel, operation);
-    for (int turn = 0; status == SHMT_AGAIN; turn++) {
-        if (tried || *idle || !channel->link->spin(channel, interest))
-            channel->link->wait(channel, interest, until, *idle);
-        status = operation->step(channel, operation);
-        if (status != SHMT_AGAIN) break;
-        tried = false;
-        *idle = !turn && shmt_now() >= until;
-        if (*idle || shmt_now() >= until) break;
+    const shmt_link *link = channel->link;
+    bool sends = operation->interest == SHMT_WRITABLE;
+    for (int turn = 0;; turn++) {
+        bool spun = turn && !*idle && link->spin(channel, operation->interest);
+        if (turn || tried) {
+            operation->waited = true;
+            if (!spun && !link->wait(channel, operation->interest, until, *idle)) return SHMT_AGAIN;
+        }
+        if (sends && operation->waited) channel->commit = SHMT_STOP_SHORT;
+        shmt_status status = operation->step(channel, operation);
+        if (status != SHMT_AGAIN || (sends && channel->commit == SHMT_STOPPED_SHORT)) return status;
+        if (turn || tried) {
+            bool over = shmt_now() >= until;
+            *idle = over && turn <= 1;
+            if (over) return SHMT_AGAIN;
+        }
     }
-    return status;
 }
 
 int run_operation(Endpoint *self, Operation *operation, Deadline *deadline) {
@@ -109,20 +116,28 @@ int run_operation(Endpoint *self, Operation *operation, Deadline *deadline) {
             status = operation->step(channel, operation);
         if (status != SHMT_AGAIN) return (int)status;
     }
-    bool idle = false;
-    for (bool tried = operation->small;; tried = false) {
+    bool sends = operation->interest == SHMT_WRITABLE, idle = false, tried = operation->small;
+    for (;;) {
         int64_t now = shmt_now(), until = deadline_of(deadline, now);
         if (until > now + SHMT_SLICE) until = now + SHMT_SLICE;
 
+        bool stopped_short;
         atomic_fetch_add(&self->running, 1);
         Py_BEGIN_ALLOW_THREADS;
         status = run_slice(channel, operation, until, &idle, tried);
+        stopped_short = sends && channel->commit == SHMT_STOPPED_SHORT;
+        if (sends) channel->commit = SHMT_COMMIT;
         atomic_fetch_sub(&self->running, 1);
         Py_END_ALLOW_THREADS;
 
         if (status != SHMT_AGAIN) return (int)status;
         /* Another thread, or a signal's handler, may have closed the pipe. */
         if (PyErr_CheckSignals() || check_open(self)) return -1;
-        if (until == deadline->at) return SHMT_AGAIN;
+        if (stopped_short) {
+            if ((status = operation->step(channel, operation)) != SHMT_AGAIN) return (int)status;
+            idle = false;
+        }
+        tried = stopped_short;
+        if (until == deadline->at && shmt_now() >= until) return SHMT_AGAIN;
     }
 }

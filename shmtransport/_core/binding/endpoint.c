@@ -31,10 +31,7 @@ static int endpoint_init(Endpoint *self, PyObject *arguments, PyObject *keywords
 }
 
 static void endpoint_dealloc(Endpoint *self) {
-    if (self->channel) {
-        shmt_finish(self->channel, true);
-        shmt_destroy(self->channel);
-    }
+    if (self->channel) shmt_destroy(self->channel);
     Py_XDECREF(self->held);
     free_instance((PyObject *)self);
 }
@@ -81,6 +78,12 @@ static PyObject *endpoint_close(Endpoint *self, PyObject *timeout) {
     return NULL;
 }
 
+static PyObject *endpoint_abort(Endpoint *self, PyObject *unused) {
+    (void)unused;
+    if (self->channel) shmt_destroy(take_channel(self));
+    Py_RETURN_NONE;
+}
+
 static PyObject *endpoint_detach(Endpoint *self, PyObject *unused) {
     (void)unused;
     if (check_open(self)) return NULL;
@@ -107,7 +110,7 @@ static PyObject *endpoint_counters(Endpoint *self, PyObject *unused) {
 static PyMethodDef methods[] = {
     METHOD("send", endpoint_send, FAST,
            "send($self, /, buffer, timeout=None)\n--\n\n"
-           "Send one message. If this raises, the message is never delivered."),
+           "Send one message. One that times out is never delivered."),
     METHOD("recv", endpoint_recv, FAST,
            "recv($self, /, timeout=None)\n--\n\n"
            "Return the next message. A timeout loses nothing."),
@@ -123,6 +126,7 @@ static PyMethodDef methods[] = {
     METHOD("_send_parts", endpoint_send_parts, FAST, NULL),
     METHOD("_recv_block", endpoint_recv_block, FAST, NULL),
     METHOD("_close", endpoint_close, METH_O, NULL),
+    METHOD("_abort", endpoint_abort, METH_NOARGS, NULL),
     METHOD("_detach", endpoint_detach, METH_NOARGS, NULL),
     METHOD("_counters", endpoint_counters, METH_NOARGS, NULL),
     {0},

@@ -23,15 +23,28 @@ static int hold(Endpoint *self, uint64_t length) {
     return 0;
 }
 
+static void copy(char *target, const char *source, uint64_t length) {
+    PyThreadState *thread = length > SMALL_MESSAGE_BYTES ? PyEval_SaveThread() : NULL;
+    if (length) memcpy(target, source, length);
+    if (thread) PyEval_RestoreThread(thread);
+}
+
 /* The caller's buffer may be gone by the next call, and the ring has moved on. */
-static int hold_unfinished(Endpoint *self, const char *start) {
-    if (!is_open(self) || !self->channel->incoming.received) return 0;
-    if (hold(self, self->channel->incoming.length)) {
+static int take_back(Endpoint *self, const char *start, uint64_t received, uint64_t length) {
+    if (hold(self, length)) {
         shmt_destroy(take_channel(self)); /* better no pipe than a message with a hole in it */
         return -1;
     }
-    memcpy(PyBytes_AsString(self->held), start, self->channel->incoming.received);
+    copy(PyBytes_AsString(self->held), start, received);
+    self->held_is_whole = !(self->channel && self->channel->incoming.begun);
     return 0;
+}
+
+static int hold_instead(Endpoint *self, const Py_buffer *target, uint64_t length) {
+    if (!hold(self, length)) return 0;
+    if (!target) return -1;
+    PyErr_Clear(); /* the size says more than a MemoryError does */
+    return fail(self, "buffer-too-small", length);
 }
 
 /* Gets a whole message into `target`, if there is one that is large enough, or else into `held`.
@@ -45,17 +58,21 @@ static int gather(Endpoint *self, const Py_buffer *target, Deadline *deadline, u
 
         *length = peek.length;
         bool direct = !self->held && target && *length <= (uint64_t)target->len;
-        if (!direct && !self->held && hold(self, *length)) return -1;
+        if (!direct && !self->held && hold_instead(self, target, *length)) return -1;
         Operation receive = {receive_step, SHMT_READABLE, *length <= SMALL_MESSAGE_BYTES,
                              .buffer = direct ? target->buf : PyBytes_AsString(self->held)};
         status = run_operation(self, &receive, deadline);
         if (status == SHMT_OK) {
             self->held_is_whole = !direct;
-            return SHMT_OK;
+            /* A handler that raised just after our return would make Python drop the message. */
+            if (!PyErr_CheckSignals()) return SHMT_OK;
+            status = -1;
         }
         if (status != SHMT_ABANDONED) {
-            bool resumable = status == SHMT_AGAIN || status < 0;
-            return direct && resumable && hold_unfinished(self, target->buf) ? -1 : status;
+            if (!direct || status > SHMT_AGAIN || !is_open(self)) return status;
+            uint64_t received = self->channel->incoming.received;
+            if (!received && self->channel->incoming.begun) return status;
+            return take_back(self, target->buf, received, *length) ? -1 : status;
         }
         Py_CLEAR(self->held);
         if (PyErr_CheckSignals() || check_open(self)) return -1;
@@ -126,12 +143,7 @@ static PyObject *receive_into(Endpoint *self, const Py_buffer *target, Deadline 
         return NULL;
     }
     PyObject *message = deliver(self, length);
-    if (message && length) {
-        const char *bytes = PyBytes_AsString(message);
-        PyThreadState *thread = length > SMALL_MESSAGE_BYTES ? PyEval_SaveThread() : NULL;
-        memcpy(target->buf, bytes, length);
-        if (thread) PyEval_RestoreThread(thread);
-    }
+    if (message) copy(target->buf, PyBytes_AsString(message), length);
     Py_XDECREF(message);
     return PyLong_FromUnsignedLongLong(length);
 }

@@ -7,8 +7,8 @@ static shmt_status send_step(shmt_channel *channel, Operation *operation) {
 static PyObject *send_message(Endpoint *self, const shmt_part *parts, size_t count, uint64_t length,
                               Deadline *deadline) {
     if (check_open(self) || (self->sending && fail(self, "busy-sending", 0))) return NULL;
-    Operation operation = {
-        send_step, SHMT_WRITABLE, length <= SMALL_MESSAGE_BYTES, {{parts, count}}};
+    Operation operation = {send_step, SHMT_WRITABLE, length <= SMALL_MESSAGE_BYTES, .parts = parts,
+                           .count = count};
     self->sending = true;
     int status = run_operation(self, &operation, deadline);
     self->sending = false;
