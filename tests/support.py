@@ -82,3 +82,11 @@ def in_namespaces(set_up):
 
 def with_shm(options):
     return in_namespaces(f"mount -t tmpfs -o {options} tmpfs /dev/shm")
+
+
+SHMHARNESS = [sys.executable, "-m", "shmharness"]
+
+
+def shmharness(*arguments, **options):
+    command = [*SHMHARNESS, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)

@@ -136,6 +136,8 @@ def check(model: type[Model], table: Mapping[str, Any], where: str) -> Model:
 def _describe(model: type[_Table], error: Mapping[str, Any]) -> str:
     key, value = ".".join(map(str, error["loc"])), error["input"]
     match error["type"]:
+        case _ if model is Group and key in Settings.model_fields and isinstance(value, list):
+            return f"{key} takes one value; to try each of a list, move it to axes.{key}"
         case "extra_forbidden":
             return _unknown("key", key, model.model_fields)
         case "missing":

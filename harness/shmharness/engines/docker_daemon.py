@@ -42,7 +42,9 @@ def connect() -> Iterator[tuple[docker.DockerClient, bool]]:
 def _check_may_start(error: Exception) -> None:
     for variable in ("DOCKER_HOST", "DOCKER_CONTEXT"):
         if value := os.environ.get(variable):
-            raise NoDockerError(f"{variable}={value} names an engine that does not answer") from error
+            raise NoDockerError(
+                f"{variable}={value} names an engine that does not answer"
+            ) from error
     if not shutil.which("dockerd"):
         raise NoDockerError("no Docker engine answers, and dockerd is not on the PATH")
     if os.geteuid() != 0:

@@ -4,9 +4,11 @@ import os
 import resource
 import signal
 import time
+from collections.abc import Callable
 
 from shmharness.cell import DONOR
 from shmharness.inside import observe, shm_folder
+from shmharness.inside.agent import PATIENCE
 from shmharness.inside.requests import Request, ask
 from shmharness.inside.scene import Scene
 
@@ -67,29 +69,28 @@ def wipe_shm(scene: Scene) -> None:
 
 
 def hog_cpu(scene: Scene) -> None:
-    """A busy loop in each container competes for the little CPU that there is."""
-    at, agents = time.monotonic(), scene.stage.agents
-    throttled = [agent.call(_times_throttled) for agent in agents]
-    hogs = [scene.cleanup.enter_context(agent.spawn()) for agent in agents]
-    for hog in hogs:
-        hog.start(_spin)
-    preempted = [hog.result() for hog in hogs]
-    if scene.stage.cell.conditions.cpus:
-        counts = [
-            now.call(_times_throttled) - then for now, then in zip(agents, throttled, strict=True)
-        ]
-        detail = f"a busy loop beside each end; throttled {sum(counts)} times"
-    else:
-        counts, detail = preempted, f"a busy loop on the one CPU, preempted {sum(preempted)} times"
-    scene.fault(detail, fired=all(counts), at=at)
+    """A busy loop competes for the little CPU that there is, in one container after the other."""
+    has_quota = bool(scene.stage.cell.conditions.cpus)
+    for agent in scene.stage.agents:
+        at = time.monotonic()
+        with agent.spawn() as hog:
+            count = hog.call(_spin, _times_throttled if has_quota else _times_preempted)
+        setback = "throttled" if has_quota else "preempted"
+        detail = f"a busy loop in {agent.role} is {setback} {count} times"
+        scene.fault(detail, fired=count > 0, at=at)
 
 
-def _spin() -> int:
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
-    until = time.process_time() + _HOG_SECONDS
-    while time.process_time() < until:
-        pass
-    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw - before
+def _spin(count_setbacks: Callable[[], int]) -> int:
+    """On a busy machine it can take a while to use up a quota."""
+    before, started = count_setbacks(), time.monotonic()
+    while (took := time.monotonic() - started) < PATIENCE:
+        if took > _HOG_SECONDS and count_setbacks() > before:
+            break
+    return count_setbacks() - before
+
+
+def _times_preempted() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
 
 
 def _times_throttled() -> int:

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shmharness.inside.agent import Process
+from shmharness.inside import observe
+from shmharness.inside.agent import PATIENCE, Process, wait_until
 from shmharness.inside.scene import Scene
 
 _HARNESS_CALLS = {"writev", "rt_sigtimedwait", "restart_syscall"}
@@ -25,6 +26,11 @@ _ERRORS = {
     **dict.fromkeys(("clone", "clone3"), errno.EAGAIN),
     **dict.fromkeys(("fallocate", "linkat"), errno.ENOSPC),
     "getrandom": errno.EPERM,
+}
+# Python does not pass these errors on, so they have to be named in other words.
+_OTHER_WORDS = {
+    errno.ENOMEM: ("MemoryError", "memory or threads"),
+    errno.EAGAIN: ("memory or threads",),
 }
 _PR_SET_PTRACER = 0x59616D61
 
@@ -78,7 +84,7 @@ def struck(scene: Scene, name: str, call: str, nth: int, *, kill: bool) -> Itera
     fired = trace.has_struck()
     # How often some calls are made depends on timing. One that was not made cannot be failed.
     if fired or not trace.attached or trace.counts().get(call, 0) >= nth:
-        causes = [os.strerror(code), *["MemoryError"] * (code == errno.ENOMEM)]
+        causes = [os.strerror(code), *_OTHER_WORDS.get(code, ())]
         effects: dict[str, Any] = {"kills": [name]} if kill else {"causes": causes}
         scene.fault(f"{effect} at the {name}'s {call} number {nth}", fired=fired, **effects)
 
@@ -91,6 +97,15 @@ def _attach(pid: int, log: str, options: tuple[str, ...]) -> bool:
 
 
 def _detach(pid: int) -> None:
+    """Only once the process is at rest: strace hangs if it lets go of one that is dying."""
     tracer = _tracers.pop(pid)
+
+    def is_at_rest() -> bool:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            threads = [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+            return all(map(observe.is_asleep, threads * 3))
+        return False
+
+    wait_until(lambda: tracer.poll() is not None or is_at_rest(), PATIENCE)
     tracer.terminate()
     tracer.communicate()

@@ -50,7 +50,7 @@ def run_suite(stage: Stage, found: Outcome) -> None:
         "-v",
         "--tb=short",
     ]
-    arguments += [f"--junitxml={report}", f"--basetemp={scratch / 'pytest'}", "--maxfail=3"]
+    arguments += [f"--junitxml={report}", f"--basetemp={scratch / 'pytest'}"]
     arguments += ["-p", "no:cacheprovider", "-p", "pytest_timeout", f"--timeout={_TEST_SECONDS}"]
     if _has_room_for_workers(stage, found.containers[0]):
         arguments += ["-p", "xdist.plugin", "-n", "2", "--dist=worksteal"]

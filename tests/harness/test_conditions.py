@@ -1,0 +1,93 @@
+import dataclasses
+
+import pytest
+
+from shmharness.cell import Cell, Conditions
+from shmharness.inside import shm_folder
+from shmharness.inside.conditions import mismatches
+from shmharness.inside.job import Job
+from shmharness.outcome import Facts
+from shmharness.suite.launch import read_report
+
+PLAIN = Facts(
+    shm_size=64 << 20,
+    shm_free=64 << 20,
+    shm_read_only=False,
+    shm_device=2,
+    ipc_namespace="ipc:[2]",
+    network_namespace="net:[2]",
+    memfd_allowed=True,
+    uid=0,
+    root_read_only=False,
+    has_capabilities=True,
+    memory_limit=None,
+    cpu_quota=None,
+    cpu_count=2,
+    sysctls={"net.core.somaxconn": "4096\n"},
+)
+APART = dataclasses.replace(
+    PLAIN, shm_device=3, ipc_namespace="ipc:[3]", network_namespace="net:[3]"
+)
+
+
+def problems(containers, **conditions):
+    return mismatches(Job(Cell("c", Conditions(**conditions), "uds"), 1, "ipc:[1]", 1), containers)
+
+
+@pytest.mark.parametrize(
+    ("asked", "shows"),
+    [
+        ({"shm_size": 1 << 20}, {"shm_size": 1 << 20}),
+        ({"ipc": "container", "donor_shm_size": 1 << 20}, {"shm_size": 1 << 20}),
+        ({"ipc": "host"}, {"ipc_namespace": "ipc:[1]"}),
+        ({"ipc": "none"}, {"shm_size": None}),
+        ({"shm": "full"}, {"shm_free": 0}),
+        ({"shm": "read-only"}, {"shm_read_only": True}),
+        ({"memfd": "denied"}, {"memfd_allowed": False}),
+        ({"user": "5:6"}, {"uid": 5}),
+        ({"read_only": True}, {"root_read_only": True}),
+        ({"drop_capabilities": True}, {"has_capabilities": False}),
+        ({"memory": 1 << 28}, {"memory_limit": 1 << 28}),
+        ({"cpus": 0.5}, {"cpu_quota": 0.5}),
+        ({"one_cpu": True}, {"cpu_count": 1}),
+        (
+            {"docker": {"sysctls": {"net.core.somaxconn": 8}}},
+            {"sysctls": {"net.core.somaxconn": "8\n"}},
+        ),
+    ],
+)
+def test_each_condition_has_to_show(asked, shows):
+    assert len(problems([PLAIN], **asked)) == 1
+    assert not problems([dataclasses.replace(PLAIN, **shows)], **asked)
+
+
+@pytest.mark.parametrize(
+    ("share", "common"),
+    [
+        ("ipc+tcp", ["shm_device", "ipc_namespace"]),
+        ("network", ["network_namespace"]),
+        ("tcp", []),
+        ("folder", []),
+    ],
+)
+def test_pair_shares_what_it_should_and_no_more(share, common):
+    peer = dataclasses.replace(APART, **{name: getattr(PLAIN, name) for name in common})
+    assert not problems([PLAIN, peer], share=share)
+    assert problems([PLAIN, PLAIN], share=share)
+    assert bool(problems([PLAIN, APART], share=share)) == bool(common)
+
+
+@pytest.mark.parametrize("harm", [shm_folder.fill, shm_folder.wipe])
+def test_the_hosts_dev_shm_is_left_alone(harm, tmp_path, monkeypatch):
+    (tmp_path / "precious").touch()
+    monkeypatch.setattr(shm_folder, "SHM", tmp_path)
+    monkeypatch.setattr(shm_folder.os, "posix_fallocate", None)
+    with pytest.raises(RuntimeError, match="the host's"):
+        harm(tmp_path.stat().st_dev)
+    assert [path.name for path in tmp_path.iterdir()] == ["precious"]
+
+
+def test_a_skip_is_not_a_pass():
+    xml = '<s><testcase name="a"/><testcase name="b[1]"><skipped message="why"/></testcase></s>'
+    passed, (problem,) = read_report(xml)
+    assert (passed, str(problem)) == (1, "b: skipped: why")

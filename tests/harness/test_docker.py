@@ -1,0 +1,192 @@
+"""The command against a real Docker engine."""
+
+import itertools
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from shmharness.engines import docker_daemon
+from shmharness.engines.docker_line import PASS_THROUGH
+from support import SHMHARNESS, shmharness, wait_until
+
+MATRIX = """
+format = 1
+
+[[group]]
+name = "right"
+share = "ipc+tcp"
+shm_size = "2m"
+expect = "shm-posix"
+fault = "kill-sender"
+rounds = 2
+docker = { pids_limit = 64, ulimits = [{ name = "nofile", soft = 99, hard = 99 }] }
+
+[[group]]
+name = "wrong-transport"
+memfd = "denied"
+expect = "shm-memfd"
+
+[[group]]
+name = "wrong-conditions"
+transport = "uds"
+one_cpu = true
+docker.cpuset_cpus = "0-1"
+
+[[group]]
+name = "too-slow"
+transport = "uds"
+timeout = 0.1
+
+[[group]]
+name = "cannot-start"
+transport = "uds"
+docker.runtime = "no-such-runtime"
+
+[[group]]
+name = "fault-misses"
+transport = "uds"
+fault = "memory"
+memory = "4g"
+"""
+
+
+@pytest.fixture(scope="module")
+def engine():
+    try:
+        with docker_daemon.connect() as (client, _):
+            socket = client.api.get_adapter(client.api.base_url).socket_path
+            client.environment = os.environ | {"DOCKER_HOST": f"unix://{socket}"}
+            yield client
+    except docker_daemon.NoDockerError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+def inventory(client):
+    ours = {"label": "shmharness.run"}
+    api = client.api
+    return (
+        api.containers(all=True, filters=ours),
+        api.networks(filters=ours),
+        api.volumes()["Volumes"],
+    )
+
+
+@pytest.fixture(scope="module")
+def finished(engine, tmp_path_factory):
+    out = tmp_path_factory.mktemp("out")
+    (out / "m.toml").write_text(MATRIX)
+    before = inventory(engine)
+    done = shmharness(
+        "matrix", out / "m.toml", "--out", out, "--json", "--seed", 5, env=engine.environment
+    )
+    assert inventory(engine) == before
+    assert done.returncode == 1, done.stderr
+    return out, {cell["id"]: cell for cell in json.loads(done.stdout)["cells"]}
+
+
+def test_each_way_to_go_wrong_gets_its_verdict(finished):
+    def summary(cell):
+        return cell["verdict"], *(
+            problem["check"] for problem in cell["runs"][0]["outcome"]["problems"]
+        )
+
+    assert {name: summary(cell) for name, cell in finished[1].items()} == {
+        "right": ("pass",),
+        "wrong-transport": ("fail", "selection"),
+        "wrong-conditions": ("fail", "conditions"),
+        "too-slow": ("fail", "hang"),
+        "cannot-start": ("unknown", "launch"),
+        "fault-misses": ("unknown", "did-not-fire"),
+    }
+
+
+def test_results_have_the_fixed_keys(finished):
+    out, cells = finished
+    stored = json.loads((out / "results.json").read_text())
+    assert (stored["format"], stored["engine"]) == (1, "docker")
+    cell = cells["right"]
+    assert (cell["conditions"]["shm_size"], cell["conditions"]["ipc"]) == (2 << 20, "shareable")
+    assert cell["observed"]["shm_size"] == 2 << 20
+    assert cell["expected"] == cell["selected"] == "shm-posix"
+
+
+def first_messages(folder):
+    lines = (folder / "history.jsonl").read_text().splitlines()
+    events = [event for event in map(json.loads, lines) if event["kind"] in ("round", "send")]
+    return [after["crc"] for this, after in itertools.pairwise(events) if this["kind"] == "round"]
+
+
+def test_replay_uses_the_same_seed_and_keeps_the_old_results(engine, finished):
+    out, _ = finished
+    before = (out / "results.json").read_bytes()
+    done = shmharness("replay", out, "right", "--repeat", 2, "--json", env=engine.environment)
+    (cell,) = json.loads(done.stdout)["cells"]
+    assert ([run["seed"] for run in cell["runs"]], cell["failure_rate"]) == ([5, 5], 0)
+    assert first_messages(out / "replays/right/cells/right/2") == first_messages(
+        out / "cells/right/1"
+    )
+    assert (out / "results.json").read_bytes() == before
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("right", "pass"), ("wrong-transport", "fail")])
+def test_reported_docker_lines_reproduce_the_cell(engine, finished, tmp_path, name, verdict):
+    lines = "\n".join(finished[1][name]["runs"][0]["commands"])
+    environment = engine.environment | {"TMPDIR": str(tmp_path)}
+    done = subprocess.run(
+        ["sh", "-c", lines], env=environment, capture_output=True, text=True, check=False
+    )
+    assert f"{name}: {verdict}\n" in done.stdout, done.stderr
+    assert not engine.containers.list(all=True, filters={"name": "shmharness-again"})
+
+
+def test_every_pass_through_flag_is_one_that_docker_has(engine):
+    def is_known(flag):
+        command = ["docker", "run", f"{flag}=1", "--help"]
+        done = subprocess.run(
+            command, env=engine.environment, capture_output=True, text=True, check=False
+        )
+        return "unknown flag" not in done.stderr
+
+    assert not is_known("--no-such-flag")
+    assert [option.flag for option in PASS_THROUGH.values() if not is_known(option.flag)] == []
+
+
+def start_matrix(out, environment):
+    command = [*SHMHARNESS, "matrix", "--engine", "docker", "--only", "pair-", "--out", out]
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, text=True, process_group=0
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_interrupted_run_leaves_nothing_and_passes_nothing(engine, tmp_path, number):
+    before = inventory(engine)
+    with start_matrix(tmp_path, engine.environment) as process:
+        wait_until(lambda: inventory(engine)[0] != before[0])
+        os.killpg(process.pid, number)
+        os.killpg(process.pid, number)
+        process.communicate()
+    assert process.returncode == 2
+    assert inventory(engine) == before
+    assert json.loads((tmp_path / "results.json").read_text())["cells"][-1]["verdict"] == "not-run"
+
+
+@pytest.mark.usefixtures("engine")
+def test_private_daemon_goes_away_on_ctrl_c(tmp_path):
+    with start_matrix(tmp_path, os.environ) as process:
+        if "started for this run" not in process.stdout.readline():
+            process.terminate()
+            process.communicate()
+            pytest.skip("this machine has an engine of its own, so none is started")
+        (daemon,) = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        arguments = Path(f"/proc/{daemon}/cmdline").read_text().split("\0")
+        home = Path(arguments[arguments.index("--data-root") + 1]).parent
+        wait_until(lambda: any((home / "data/containers").iterdir()))
+        os.killpg(process.pid, signal.SIGINT)
+        process.communicate()
+    assert not Path(f"/proc/{daemon}").exists()
+    assert not home.exists()

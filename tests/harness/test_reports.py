@@ -1,0 +1,146 @@
+import html.parser
+import json
+import shlex
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+
+from shmharness import matrix, report, results
+from shmharness.cell import Cell, Conditions
+from shmharness.engines.docker_line import PASS_THROUGH, run_line
+from shmharness.errors import CannotRunError
+from shmharness.outcome import Connection, FaultRecord, Outcome, Problem
+from shmharness.report import deaths
+from shmharness.results import CellResult, Results, Run
+
+STORED = Path(__file__).with_name("stored")
+MARKUP = "</pre><script>x</script><img src=x> [a](http://example.com) `` | \x1b[31m\x00\n```\n# h"
+
+
+def results_of(*cells, matrix="m"):
+    return Results(
+        engine="docker", engine_note="n", matrix=matrix, started="now", seconds=1, cells=cells
+    )
+
+
+def cell_with(*verdicts):
+    runs = [Run(seed, Outcome.because(verdict, "c", "d")) for seed, verdict in enumerate(verdicts)]
+    return CellResult.of(Cell("c", Conditions(), "uds"), runs)
+
+
+def tags_of(page):
+    tags, parser = set(), html.parser.HTMLParser()
+    parser.handle_starttag = lambda tag, _: tags.add(tag)
+    parser.feed(page)
+    return tags
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "unnamed", "named"),
+    [
+        (["pass"], 0, 0),
+        (["pass", "fail", "not-run"], 1, 1),
+        (["pass", "unknown"], 1, 1),
+        (["pass", "not-run"], 0, 2),
+        (["not-run"], 2, 2),
+    ],
+)
+def test_exit_status(verdicts, unnamed, named):
+    found = results_of(*map(cell_with, verdicts))
+    assert found.exit_status(engine_was_named=False) == unnamed
+    assert found.exit_status(engine_was_named=True) == named
+
+
+def test_one_bad_run_fails_the_cell_and_is_the_one_to_replay():
+    cell = cell_with("pass", "unknown", "fail", "pass")
+    assert (cell.verdict, cell.failure_rate, cell.worst.seed) == ("fail", 0.25, 2)
+
+
+def test_junit_tells_the_verdicts_apart(tmp_path):
+    report.write_all(results_of(*map(cell_with, results.VERDICTS)), tmp_path)
+    cases = ElementTree.parse(tmp_path / "junit.xml").iter("testcase")
+    assert [[part.tag for part in case] for case in cases] == [
+        ["failure"],
+        ["error"],
+        ["skipped"],
+        [],
+    ]
+
+
+def test_text_from_logs_and_users_stays_text(tmp_path):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/main.log").write_bytes(MARKUP.encode() + b"\xff")
+    outcome = Outcome("fail", [Problem("c", MARKUP)], connections=[Connection("uds", [MARKUP])])
+    outcome.faults = [FaultRecord("f", 1.0, True, MARKUP)]
+    cell = Cell("c", Conditions(docker={"hostname": MARKUP}), "uds")
+    run = Run(1, outcome, folder="logs", commands=[MARKUP])
+    report.write_all(results_of(CellResult.of(cell, [run]), matrix=MARKUP), tmp_path)
+
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("&lt;script&gt;") >= 6
+    assert not tags_of(page) & {"script", "img", "link", "iframe"}
+    summary = MarkdownIt().enable("table").render((tmp_path / "summary.md").read_text())
+    assert "&lt;script&gt;" in summary
+    assert not tags_of(summary) & {"script", "img", "a", "h1"}
+    assert "<script>" in ElementTree.parse(tmp_path / "junit.xml").find(".//failure").text
+
+
+def test_death_times_leave_out_what_was_not_timed():
+    cell = cell_with("pass")
+    cell.runs[0].outcome.faults = [
+        *(FaultRecord("kill-sender", 0, True, "", 1, ms) for ms in (1, 2, 30)),
+        FaultRecord("kill-both", 0, True, "", 2),
+        FaultRecord("container-kill", 0, True, "", 1, 500),
+        FaultRecord("kill-sender", 0, False, "", 1, 900),
+    ]
+    assert deaths.summarise(results_of(cell)) == [("uds", 6, 3, "2.0", "30.0", "30.0")]
+
+
+def test_run_line_keeps_each_value_one_word():
+    options = {
+        "image": "i",
+        "command": ["echo", "$HOME; x"],
+        "shm_size": 1 << 20,
+        "read_only": True,
+        "environment": {"A": "b c'd"},
+        "ulimits": [{"name": "nofile", "soft": 64, "hard": 128}],
+    }
+    assert shlex.split(run_line(options, "--rm")) == [
+        *("docker", "run", "--rm", "--shm-size", "1m", "--read-only", "--env", "A=b c'd"),
+        *("--ulimit", "nofile=64:128", "i", "echo", "$HOME; x"),
+    ]
+
+
+def test_every_pass_through_option_is_one_that_the_sdk_takes():
+    from docker.models.containers import RUN_CREATE_KWARGS, RUN_HOST_CONFIG_KWARGS
+
+    assert PASS_THROUGH.keys() <= {*RUN_CREATE_KWARGS, *RUN_HOST_CONFIG_KWARGS, "volumes"}
+
+
+def is_within(stored, read):
+    if isinstance(stored, dict):
+        return all(key in read and is_within(value, read[key]) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(stored) == len(read) and all(map(is_within, stored, read))
+    return stored == read
+
+
+def test_files_of_format_1_open_whole():
+    folder = STORED / "format-1"
+    read = results.read(folder)
+    assert is_within(
+        json.loads((folder / "results.json").read_text()), read.model_dump(mode="json")
+    )
+    assert matrix.load(str(folder / "matrix.toml")) == [cell.spec for cell in read.cells]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [('{"format": 2}', "has format 2"), ("{", "not a results"), ("[]", "not a results")],
+)
+def test_unreadable_results_are_explained(tmp_path, text, words):
+    (tmp_path / "results.json").write_text(text)
+    with pytest.raises(CannotRunError, match=words):
+        results.read(tmp_path)
