@@ -58,7 +58,8 @@ class TcpAddress(NamedTuple):
         return answer
 
     def _look_up(self, flags: int) -> list[tuple[int, Any]]:
-        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM, flags=flags)
+        host = self.host.encode()  # text would load the idna codec, which fails obscurely
+        found = socket.getaddrinfo(host, self.port, type=socket.SOCK_STREAM, flags=flags)
         return [(family, target) for family, _, _, _, target in found]
 
 

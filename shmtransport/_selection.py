@@ -30,5 +30,5 @@ class UnavailableError(Exception):
 def format_bytes(count: int) -> str:
     for unit, name in ((1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
         if count >= unit:
-            return f"{count / unit:.4g} {name}"
+            return f"{round(count / unit, 1):g} {name}"
     return f"{count} bytes"

@@ -135,5 +135,5 @@ class _Sharing:
         backing = "a memfd" if self._sealed else _segments.SHM_FOLDER
         description = f"two rings of {format_bytes(ring_bytes)} in {backing}"
         if offer["note"]:
-            description += f", shrunk to fit the {offer['note']}"
+            description += f", shrunk by the {offer['note']}"
         return Link(self._exchange, description, mapping, ring_bytes)

@@ -25,7 +25,6 @@ _ERRORS = {
     **dict.fromkeys(("accept4", "memfd_create", "openat", "socket"), errno.EMFILE),
     **dict.fromkeys(("clone", "clone3"), errno.EAGAIN),
     **dict.fromkeys(("fallocate", "linkat"), errno.ENOSPC),
-    "getrandom": errno.EPERM,
 }
 # Python does not pass these errors on, so they have to be named in other words.
 _OTHER_WORDS = {

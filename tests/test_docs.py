@@ -1,0 +1,51 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from shmharness import matrix
+from shmharness.faults.catalog import FAULTS
+from shmharness.matrix_schema import Settings
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def example(page, language):
+    return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+
+
+def test_library_example_runs(tmp_path):
+    (tmp_path / "hello.py").write_text(example("docs/library.md", "python"))
+    output = subprocess.check_output([sys.executable, tmp_path / "hello.py"], text=True)
+    assert output == "b'HELLO' over shm-memfd\n"
+
+
+def test_matrix_example_loads():
+    assert [cell.id for cell in matrix.parse(example("docs/matrix.md", "toml"), "example")] == [
+        "small-64k-private",
+        "small-1m-private",
+        "small-1m-shareable",
+        "locked-down",
+    ]
+
+
+@pytest.mark.parametrize(("page", "names"), [("matrix", Settings.model_fields), ("faults", FAULTS)])
+def test_every_key_and_fault_is_described(page, names):
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    assert [name for name in names if f"`{name}" not in text] == []
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\(([^)]+)\)", page.read_text())
+    ]
+    assert links
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor.replace("-", " ") in headings, link
