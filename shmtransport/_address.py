@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from shmtransport._options import Deadline
+from shmtransport._threads import Thread
 
 _LONGEST_SOCKET_NAME = 107
 _FORMS = "unix:///path, unix://@name or tcp://host:port"
@@ -48,7 +49,7 @@ class TcpAddress(NamedTuple):
             except Exception as error:
                 answers.put(error)
 
-        threading.Thread(target=ask, name="shmtransport-resolver", daemon=True).start()
+        Thread(ask)
         try:
             answer = answers.get(timeout=deadline.left(at_most=threading.TIMEOUT_MAX))
         except queue.Empty:

@@ -35,13 +35,17 @@ async def negotiate(
         if link.mapping:
             cleanup.callback(link.mapping.close)
 
-        # The listener has the last word, and then neither end writes. So an end that sends and is
-        # killed at once cannot make the other end's set-up fail, and its message arrives.
-        if role is Role.LISTENER:
-            await link.exchange.send("done")
-        else:
-            await expect(link.exchange, "done")
+        await _last_word(link.exchange, role)
         return Pipe(link, selection, agreement)
+
+
+async def _last_word(exchange: Exchange, role: Role) -> None:
+    """It is the listener's, and then neither end writes. So an end that sends and is killed at
+    once cannot make the other end's set-up fail, and its message arrives."""
+    if role is Role.LISTENER:
+        await exchange.send("done")
+    else:
+        await expect(exchange, "done")
 
 
 async def _meet(
@@ -70,5 +74,7 @@ async def _select(meeting: Meeting, agreement: Agreement) -> tuple[Link, Selecti
             except UnavailableError as error:
                 reason = str(error)
         attempts.append(Attempt(transport, False, reason))
+    # Without this, a listener that had just gone away would pass for one that is out of reach.
+    await _last_word(meeting.exchange, meeting.role)
     selection = Selection(attempts)
     raise NoTransportError(f"no transport works with {agreement.peer}:\n{selection}", selection)

@@ -1,14 +1,11 @@
 """The thread that sets up a listener's connections, all at once, so that none holds up another."""
 
 import contextlib
-import errno
 import logging
 import queue
 import resource
 import select
-import signal
 import socket
-import threading
 import time
 from collections.abc import Coroutine
 from typing import Any
@@ -21,14 +18,13 @@ from shmtransport._options import Options
 from shmtransport._pipe import Pipe
 from shmtransport._server_socket import ServerSocket
 from shmtransport._sockets import accept_socket
+from shmtransport._threads import Thread
 
 SET_UP_SECONDS = 60.0
 _MOST_UNACCEPTED = 1024
 # When descriptors run short, a stranger that has had this long makes way for the next client.
 _STRANGER_SECONDS = 1.0
 _PAUSE_SECONDS = 0.05
-
-_NO_THREAD = "memory or threads ran short; check --pids-limit and ulimit -u"
 
 _log = logging.getLogger("shmtransport")
 
@@ -56,24 +52,22 @@ class Reception:
         self._poller = select.poll()
         self._visitors: dict[int, _Visitor] = {}  # by the descriptor that each waits on
         self._paused_until = 0.0
-        self._thread = threading.Thread(target=self._run, name="shmtransport-listener", daemon=True)
-        try:
-            self._thread.start()
-        except RuntimeError as error:
-            raise OSError(errno.EAGAIN, f"{error}: {_NO_THREAD}") from None
+        self._thread = Thread(self._run)
 
     def close(self) -> None:
         self.closed = True
         with contextlib.suppress(OSError):
             self._server.sock.shutdown(socket.SHUT_RDWR)  # wakes the thread
-        if threading.current_thread() is not self._thread:  # the garbage collector may run there
-            self._thread.join()
+        self._thread.join()
 
     def _run(self) -> None:
         try:
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             while not self.closed:
-                self._serve()
+                try:
+                    self._serve()
+                except (OSError, MemoryError) as error:
+                    self._note(f"cannot serve clients for now: {error!r}")
+                    time.sleep(_PAUSE_SECONDS)
         finally:
             self.closed = True
             self._server.close()
@@ -88,12 +82,7 @@ class Reception:
         paused = time.monotonic() < self._paused_until
         self._poller.register(server, 0 if paused else select.POLLIN)
         seconds = _PAUSE_SECONDS if paused else 1.0 if self._visitors else None
-        try:
-            events = dict(self._poller.poll(seconds and 1000 * seconds))
-        except OSError as error:
-            self._note(f"cannot wait for clients ({error.strerror})")
-            time.sleep(_PAUSE_SECONDS)
-            return
+        events = dict(self._poller.poll(seconds and 1000 * seconds))
         # Taken out first, because a visitor that leaves frees its descriptor's number for another.
         for visitor in [self._take(descriptor) for descriptor in events.keys() - {server}]:
             self._advance(visitor)

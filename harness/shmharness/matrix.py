@@ -39,9 +39,9 @@ def parse(text: str, source: str) -> list[Cell]:
     except tomllib.TOMLDecodeError as error:
         raise CannotRunError(f"{source} is not valid TOML: {error}") from None
     if document.get("format") != FORMAT:
+        found = f"format = {document['format']!r}" if "format" in document else "no such line"
         raise CannotRunError(
-            f"{source}: this release reads files that start with `format = {FORMAT}`; "
-            f"this one has {document.get('format', 'no format')!r}"
+            f"{source}: this release reads files with format = {FORMAT}; this has {found}"
         )
     cells: list[Cell] = []
     room = MOST_CELLS

@@ -140,6 +140,8 @@ def _describe(model: type[_Table], error: Mapping[str, Any]) -> str:
             return f"{key} takes one value; to try each of a list, move it to axes.{key}"
         case "extra_forbidden":
             return _unknown("key", key, model.model_fields)
+        case "string_pattern_mismatch":
+            return f"{key}: it goes into paths, so use up to 60 ASCII letters, digits and . _ + -"
         case "missing":
             return f"the key {key!r} is missing"
         case "literal_error":

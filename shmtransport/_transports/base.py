@@ -19,6 +19,13 @@ class Meeting:
     unix: Exchange | None
     why_no_unix: str = ""
 
+    @property
+    def exchange(self) -> Exchange:
+        """The better of the two."""
+        exchange = self.unix or self.tcp
+        assert exchange
+        return exchange
+
 
 @dataclass(frozen=True)
 class Link:

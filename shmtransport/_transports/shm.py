@@ -25,15 +25,13 @@ async def try_memfd(meeting: Meeting) -> Link:
         raise UnavailableError(
             f"a memfd has to be passed over a unix socket: {meeting.why_no_unix}"
         )
-    return await _Sharing(meeting, meeting.unix, _segments.create_memfd, sealed=True).share()
+    return await _Sharing(meeting, _segments.create_memfd, sealed=True).share()
 
 
 async def try_posix(meeting: Meeting) -> Link:
-    exchange = meeting.unix or meeting.tcp
-    assert exchange
     create = functools.partial(_segments.create_posix, named=not meeting.unix)
     try:
-        return await _Sharing(meeting, exchange, create, sealed=False).share()
+        return await _Sharing(meeting, create, sealed=False).share()
     except UnavailableError as error:
         if meeting.unix:
             raise
@@ -43,13 +41,11 @@ async def try_posix(meeting: Meeting) -> Link:
 
 
 class _Sharing:
-    def __init__(
-        self, meeting: Meeting, exchange: Exchange, create: _Create, *, sealed: bool
-    ) -> None:
+    def __init__(self, meeting: Meeting, create: _Create, *, sealed: bool) -> None:
         self._role = meeting.role
         self._by_name = not meeting.unix
         self._wanted = HEADER_BYTES + 2 * meeting.ring_bytes
-        self._exchange = exchange
+        self._exchange = meeting.exchange
         self._create = create
         self._sealed = sealed
 

@@ -77,7 +77,7 @@ def test_axes_multiply_and_exclusions_compare_by_meaning():
         ('fault = "scribble"', "needs a shared-memory transport"),
         ('share = "tcp"\naddress = "unix"', "leaves no way"),
         ('[[group]]\nname = "auto"', "has to name its transport"),
-        ('[[group]]\nname = "../up"', "name: String should match"),
+        ('[[group]]\nname = "../up"', "name: it goes into paths"),
         ('[[groups]]\nname = "x"', "did you mean 'group'?"),
         ("shm_size = 1m", "not valid TOML"),
         (

@@ -76,7 +76,8 @@ class DockerEngine:
         tag = hashlib.sha256(self._root_filesystem).hexdigest()[:12]
         self._image = f"shmharness-host:{tag}"
         if not client.images.list(self._image):
-            client.api.import_image_from_data(self._root_filesystem, "shmharness-host", tag)
+            # The tag goes in the name, because Podman ignores it as an argument of its own.
+            client.api.import_image_from_data(self._root_filesystem, self._image)
         version = client.version()
         product = "Podman" if "Podman" in str(version.get("Components")) else "Docker"
         self.note = f"{product} {version['Version']}" + (", started for this run" * private)

@@ -1,0 +1,40 @@
+"""Background threads. `threading.Thread.start` hangs if the new thread finds no memory."""
+
+import _thread
+import errno
+import queue
+import signal
+import weakref
+from collections.abc import Callable
+
+
+class _Token:
+    """Python drops it when the thread ends, even if the thread never ran a line."""
+
+
+class Thread:
+    """Starts at once, takes no signals, and does not keep the process from exiting."""
+
+    def __init__(self, run: Callable[[], None]) -> None:
+        self._news: queue.SimpleQueue[object] = queue.SimpleQueue()
+        token = _Token()
+        self._token = weakref.ref(token, self._news.put)
+        try:
+            self._id = _thread.start_new_thread(self._main, (run, token))
+            del token
+            started = self._news.get() is True
+        except RuntimeError:
+            started = False
+        if not started:
+            fix = "check --pids-limit, --memory and ulimit"
+            raise OSError(errno.ENOMEM, f"memory or threads ran short; {fix}")
+
+    def _main(self, run: Callable[[], None], _: _Token) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        self._news.put(True)
+        run()
+
+    def join(self) -> None:
+        """From the thread itself, where the garbage collector may call it, this does nothing."""
+        if _thread.get_ident() != self._id and self._token():
+            self._news.get()
