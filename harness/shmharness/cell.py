@@ -43,13 +43,15 @@ class Conditions:
         return any(target.rstrip("/") in ("/dev/shm", "/dev") for target in targets)
 
     @property
+    def asked_shm_size(self) -> int | None:
+        return self.donor_shm_size if self.ipc == "container" else self.shm_size
+
+    @property
     def real_shm_size(self) -> int | None:
-        """The size that /dev/shm has to have, where these conditions decide it."""
+        """The size that Docker gives /dev/shm, if it is the cell's own."""
         if self.ipc in ("host", "none") or self.mounts_own_shm:
             return None
-        return (
-            self.donor_shm_size if self.ipc == "container" else self.shm_size
-        ) or DEFAULT_SHM_SIZE
+        return self.asked_shm_size or DEFAULT_SHM_SIZE
 
     def ignored_settings(self) -> list[str]:
         """What Docker would accept here without a word, and then not do."""

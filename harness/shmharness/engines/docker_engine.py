@@ -79,7 +79,8 @@ class DockerEngine:
             # The tag goes in the name, because Podman ignores it as an argument of its own.
             client.api.import_image_from_data(self._root_filesystem, self._image)
         version = client.version()
-        product = "Podman" if "Podman" in str(version.get("Components")) else "Docker"
+        self._is_podman = "Podman" in str(version.get("Components"))
+        product = "Podman" if self._is_podman else "Docker"
         self.note = f"{product} {version['Version']}" + (", started for this run" * private)
 
     def why_not(self, cell: Cell) -> str | None:
@@ -114,11 +115,11 @@ class DockerEngine:
             "use_config_proxy": False,
         }
 
-    @staticmethod
-    def _with_profile(option: str) -> str:
+    def _with_profile(self, option: str) -> str:
+        """Docker's API takes a seccomp profile's text, and Podman's its path."""
         kind, _, value = option.partition("=")
         is_file = kind == "seccomp" and value not in ("unconfined", "builtin")
-        return f"seccomp={Path(value).read_text()}" if is_file else option
+        return f"seccomp={Path(value).read_text()}" if is_file and not self._is_podman else option
 
     def commands(self, job: Job) -> list[str]:
         plan = make_plan(job, self._image, _FOLDER_VARIABLE, "shmharness-again")

@@ -35,7 +35,8 @@ def _alone(job: Job, facts: Facts) -> Iterator[_Comparison]:
     if not conditions.mounts_own_shm:
         yield "having a /dev/shm", conditions.ipc != "none", facts.shm_size is not None
     if size := conditions.real_shm_size:
-        yield "the size of /dev/shm", size + -size % mmap.PAGESIZE, facts.shm_size
+        if conditions.asked_shm_size:  # engines differ in their defaults
+            yield "the size of /dev/shm", size + -size % mmap.PAGESIZE, facts.shm_size
         yield "/dev/shm being read-only", conditions.shm == "read-only", facts.shm_read_only
         yield "/dev/shm being full", conditions.shm == "full", facts.shm_free == 0
     if conditions.memfd == "denied":
