@@ -31,10 +31,13 @@ class Thread:
 
     def _main(self, run: Callable[[], None], _: _Token) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        self._news.put(True)
-        run()
+        try:
+            self._news.put(True)
+            run()
+        finally:
+            self._news.put(False)  # by now, a traceback may be keeping the token alive
 
     def join(self) -> None:
-        """From the thread itself, where the garbage collector may call it, this does nothing."""
-        if _thread.get_ident() != self._id and self._token():
+        """Call once. From the thread itself, where a finalizer may run, it does nothing."""
+        if _thread.get_ident() != self._id:
             self._news.get()

@@ -16,10 +16,11 @@ def example(page, language):
     return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
-def test_library_example_runs(tmp_path):
-    (tmp_path / "hello.py").write_text(example("docs/library.md", "python"))
+@pytest.mark.parametrize(("page", "word"), [("README.md", "hello"), ("docs/library.md", "HELLO")])
+def test_python_example_runs(tmp_path, page, word):
+    (tmp_path / "hello.py").write_text(example(page, "python"))
     output = subprocess.check_output([sys.executable, tmp_path / "hello.py"], text=True)
-    assert output == "b'HELLO' over shm-memfd\n"
+    assert output == f"b'{word}' over shm-memfd\n"
 
 
 def test_matrix_example_loads():

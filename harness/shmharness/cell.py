@@ -40,7 +40,8 @@ class Conditions:
         """Whether a mount in the pass-through options covers /dev/shm."""
         targets = [*self.docker.get("tmpfs", ())]
         targets += [str(volume).split(":")[1] for volume in self.docker.get("volumes", ())]
-        return any(target.rstrip("/") in ("/dev/shm", "/dev") for target in targets)
+        targets += [mount["Target"] for mount in self.docker.get("mounts", ())]
+        return any(os.path.normpath(each).lstrip("/") in ("dev/shm", "dev") for each in targets)
 
     @property
     def asked_shm_size(self) -> int | None:

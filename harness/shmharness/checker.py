@@ -1,6 +1,7 @@
 """Judges one round of a history. Pure: it knows no workload and no fault, only their events."""
 
 import collections
+import math
 import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -30,7 +31,7 @@ class _Stream:
     completed: set[int] = field(default_factory=set)
     abandoned: set[int] = field(default_factory=set)
     received: list[_Fingerprint] = field(default_factory=list)
-    closed_by: set[str] = field(default_factory=set)
+    closed_at: dict[str, float] = field(default_factory=dict)
 
 
 class _Round:
@@ -44,12 +45,16 @@ class _Round:
         self.pids = {event["process"]: event["pid"] for event in self.of["spawn"]}
         self.exits = {event["process"]: event["code"] for event in self.of["exit"]}
         faults = self.of["fault"]
-        self.killed = {victim for fault in faults for victim in fault.get("kills", ())}
+        self.killed = {name: fault["at"] for fault in faults for name in fault.get("kills", ())}
         self.causes = [cause for fault in faults for cause in fault.get("causes", ())]
-        self.corrupted = any(fault.get("corrupts") for fault in faults)
+        self.corrupted_at = min((f["at"] for f in faults if f.get("corrupts")), default=math.inf)
+        self.healed_at = min((event["t"] for event in self.of["healed"]), default=math.inf)
 
-    def names_cause(self, text: str) -> bool:
-        return any(cause in text for cause in self.causes)
+    def may_suffer(self, event: Event) -> bool:
+        return bool(self.causes) and event["t"] < self.healed_at
+
+    def is_explained(self, event: Event, text: str) -> bool:
+        return self.may_suffer(event) and any(cause in text for cause in self.causes)
 
 
 def _follow(stream: _Stream, event: Event) -> None:
@@ -67,7 +72,7 @@ def _follow(stream: _Stream, event: Event) -> None:
         case "received":
             stream.received.append((event["size"], event["crc"]))
         case "close":
-            stream.closed_by.add(event["by"])
+            stream.closed_at[event["by"]] = event["t"]
 
 
 def judge(events: Sequence[Event]) -> Judgement:
@@ -101,7 +106,8 @@ def _delivery(this: _Round, name: str, stream: _Stream) -> Iterator[Problem]:
     # TCP promises a gapless prefix when the sender dies; the others promise everything.
     cut_short = stream.transport == "tcp" and stream.sender in this.killed
     missing = [place for place in places[len(stream.received) :] if place in stream.completed]
-    if missing and not (cut_short or this.corrupted or stream.receiver in this.killed):
+    corrupted = this.corrupted_at < math.inf
+    if missing and not (cut_short or corrupted or stream.receiver in this.killed):
         yield Problem("lost", f"in {name}, the last {len(missing)} completed sends never arrived")
 
 
@@ -123,19 +129,19 @@ def _errors(this: _Round) -> Iterator[Problem]:
         text = f"{error['type']}: {error['message']}"
         detail = f"{error['by']}, in {error['call']}: {text}"
         if error["call"] in _SET_UP:
-            if not this.names_cause(text):
-                yield Problem("unnamed-cause" if this.causes else "wrong-error", detail)
+            if not this.is_explained(error, text):
+                yield Problem("unnamed-cause" if this.may_suffer(error) else "wrong-error", detail)
             continue
         stream = this.streams[error["stream"]]
         peer = stream.sender if error["by"] == stream.receiver else stream.receiver
-        is_true = {
-            "PeerClosedError": peer in stream.closed_by,
-            "PeerDiedError": peer in this.killed or this.corrupted,
-            "ProtocolError": this.corrupted,
+        true_from = {
+            "PeerClosedError": stream.closed_at.get(peer, math.inf),
+            "PeerDiedError": min(this.killed.get(peer, math.inf), this.corrupted_at),
+            "ProtocolError": this.corrupted_at,
         }
         if error["type"] == "TimeoutError":
             yield Problem("hang", detail)
-        elif not is_true.get(error["type"]):
+        elif error["t"] < true_from.get(error["type"], math.inf):
             yield Problem("wrong-error", detail)
         elif f"pid {this.pids.get(peer)} " not in text:
             yield Problem("unnamed-cause", f"{detail} (it does not name {peer})")
@@ -145,7 +151,7 @@ def _selections(this: _Round) -> Iterator[Problem]:
     expected = this.of["round"][0]["expect"]
     for event in this.of["connected"]:
         reasons = "\n".join(event["selection"])
-        if event["transport"] != expected and not this.names_cause(reasons):
+        if event["transport"] != expected and not this.is_explained(event, reasons):
             detail = f"{event['by']} got {event['transport']}, not {expected}:\n{reasons}"
             yield Problem("selection", detail)
 

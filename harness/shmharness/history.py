@@ -29,7 +29,7 @@ def join(folder: Path, name: str) -> None:
 
 
 def record(kind: str, **fields: object) -> None:
-    event = {"t": round(time.monotonic(), 6), "by": _Writer.name, "kind": kind, **fields}
+    event = {"t": time.monotonic(), "by": _Writer.name, "kind": kind, **fields}
     # Nothing else uses writev, so a sweep of system calls can leave the history alone.
     os.writev(_Writer.descriptor, [json.dumps(event, separators=(",", ":")).encode(), b"\n"])
 

@@ -118,10 +118,20 @@ def _make_cell(name: str, settings: Settings, where: str) -> Cell:
     return cell
 
 
+def recheck(cell: Cell, name: str, where: str) -> Cell:
+    """Hold a cell from a results file, which may come from anywhere, to a matrix file's rules."""
+    fields = dataclasses.asdict(cell)
+    fields |= fields.pop("conditions")
+    table = {key: value for key, value in fields.items() if value is not None and key != "id"}
+    return _make_cell(name, check(Settings, table, where), where)
+
+
 def _conflict(cell: Cell) -> str | None:
     conditions = cell.conditions
     if conditions.shm == "full" and conditions.real_shm_size is None:
         return "shm = \"full\" needs a /dev/shm of the cell's own; the host's is never filled"
+    if conditions.shm == "read-only" and conditions.mounts_own_shm:
+        return 'the mount on /dev/shm in the docker options would undo shm = "read-only"'
     if conditions.shm == "read-only" and (
         conditions.ipc not in ("private", "shareable") or conditions.share == "ipc+tcp"
     ):

@@ -57,8 +57,20 @@ def _docker_options(options: dict[str, Any]) -> dict[str, Any]:
 _NOT_PASSED = {
     "privileged": "cells are never privileged",
     **dict.fromkeys(
-        ("network", "network_mode", "ports", "publish_all_ports"), "cells get no outside network"
+        ("network", "network_mode", "network_disabled", "links", "ports", "publish_all_ports"),
+        "cells get no outside network",
     ),
+    **{
+        option: f"docker.{option} is the harness's own: it starts, watches and removes containers"
+        for option in (
+            *("auto_remove", "command", "detach", "entrypoint", "healthcheck", "image"),
+            *("log_config", "name", "restart_policy", "use_config_proxy", "version"),
+        )
+    },
+    **{
+        option: f"Docker on Linux has no flag for docker.{option}"
+        for option in ("cpu_count", "cpu_percent", "init_path", "lxc_conf")
+    },
     **{
         option: f"set the key {key} in place of docker.{option}"
         for option, key in {

@@ -28,6 +28,7 @@ class Run:
     seconds: float = 0.0
     folder: str = ""  # its logs, relative to results.json
     commands: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # the engine's own
 
 
 class CellResult(pydantic.BaseModel):
@@ -56,7 +57,7 @@ class CellResult(pydantic.BaseModel):
             selected=outcome.connections[0].transport if outcome.connections else None,
             verdict=outcome.verdict,
             failure_rate=verdicts.count("fail") / len(verdicts) if verdicts else None,
-            warnings=cell.conditions.ignored_settings(),
+            warnings=[*cell.conditions.ignored_settings(), *_worst(runs).warnings],
             spec=cell,
             runs=runs,
         )
@@ -91,7 +92,7 @@ class Results(pydantic.BaseModel):
         verdicts = {cell.verdict for cell in self.cells}
         if verdicts & {"fail", "unknown"}:
             return 1
-        return 2 if verdicts == {"not-run"} or (engine_was_named and "not-run" in verdicts) else 0
+        return 2 if verdicts <= {"not-run"} or (engine_was_named and "not-run" in verdicts) else 0
 
 
 def read(folder: Path) -> Results:

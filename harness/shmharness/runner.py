@@ -1,11 +1,14 @@
 """Runs cells on an engine, several at once."""
 
+import contextlib
+import logging
 import os
 import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,21 +69,19 @@ class Runner:
     def _launch(self, cell: Cell, seed: int, kept: Path) -> Run:
         host = observe()
         job = Job(cell, seed, host.ipc_namespace, host.shm_device)
-        # Not under TMPDIR, which may be deep: socket paths have to fit in 108 bytes.
-        with tempfile.TemporaryDirectory(
-            prefix="shmh", dir="/tmp", ignore_cleanup_errors=True
-        ) as private:
-            # Open to whichever user the containers run as, inside a folder that only we can enter.
-            folder = Path(private, "cell")
-            folder.mkdir()
-            folder.chmod(0o777)
+        warnings: list[str] = []
+        with _shared_folder() as folder:
             try:
                 with self.engine.launch(job, folder) as launch:
+                    warnings = launch.warnings
                     found = self._await(launch, cell, folder)
             except LaunchError as error:
                 found = Outcome.because("unknown", "launch", str(error))
+            except Exception:  # the other cells' results are still worth having
+                found = Outcome.because("unknown", "harness", traceback.format_exc())
             _keep_files(folder, self.out / kept)
-        return Run(seed, found, folder=str(kept), commands=self.engine.commands(job))
+        commands = self.engine.commands(job)
+        return Run(seed, found, folder=str(kept), commands=commands, warnings=warnings)
 
     def _await(self, launch: Launch, cell: Cell, folder: Path) -> Outcome:
         deadline = time.monotonic() + cell.timeout
@@ -94,6 +95,21 @@ class Runner:
             return _OUTCOME.validate_json((folder / outcome.FILE_NAME).read_bytes())
         except (FileNotFoundError, pydantic.ValidationError):
             return Outcome.because("fail", "crash", f"the cell {ending} before it had a verdict")
+
+
+@contextlib.contextmanager
+def _shared_folder() -> Iterator[Path]:
+    """Open to whichever user the containers run as, inside a folder that only we can enter."""
+    # Not under TMPDIR, which may be deep: socket paths have to fit in 108 bytes.
+    private = Path(tempfile.mkdtemp(prefix="shmh", dir="/tmp"))
+    try:
+        (private / "cell").mkdir()
+        (private / "cell").chmod(0o777)
+        yield private / "cell"
+    finally:
+        shutil.rmtree(private, ignore_errors=True)
+        if private.exists():
+            logging.getLogger("shmharness").warning("could not clean up: %s", private)
 
 
 def _keep_files(folder: Path, kept: Path) -> None:

@@ -82,6 +82,17 @@ def test_stream_is_judged(sent, received, options, expected):
     assert checks(stream_round(sent, received, **options)) == expected
 
 
+def test_close_that_is_reported_before_it_happened_is_untrue():
+    told = {"stream": "s", "call": "send", "type": "PeerClosedError", "message": "pid 11 closed"}
+    more = [event("error", "sender", t=0.5, **told), event("close", "receiver", stream="s")]
+    assert checks(stream_round([1], [1], more=more)) == ["wrong-error"]
+
+
+def test_death_that_is_reported_before_the_kill_is_untrue():
+    events = stream_round([1], [1], **SENDER_KILLED)
+    assert checks([each | {"at": 2.0} for each in events]) == ["wrong-error"]
+
+
 def refusal(message):
     return event("error", "sender", call="connect", type="OSError", message=message)
 
@@ -101,6 +112,10 @@ def connection(transport, *reasons):
         ([event("leak", what="descriptor", detail="d")], ["leaked-descriptor"]),
         ([refusal("Too many")], ["wrong-error"]),
         ([refusal("Too many"), fault(causes=["Too many"])], []),
+        (
+            [refusal("Too many"), fault(causes=["Too many"]), event("healed", t=0.5)],
+            ["wrong-error"],
+        ),
         ([refusal("failed"), fault(causes=["Too many"])], ["unnamed-cause"]),
         ([connection("tcp", "uds: no")], ["selection"]),
         ([connection("tcp", "uds: no"), fault(causes=["Too many"])], ["selection"]),

@@ -31,7 +31,10 @@ def test_without_docker_it_runs_in_namespaces_and_says_so(tmp_path):
 
 def test_namespaces_can_deny_memfd_and_a_named_engine_forgives_no_not_run(tmp_path):
     cells = ["--only", "no-memfd-shm-read-only", "--only", "hardened"]
-    done = shmharness("matrix", *cells, "--engine", "namespaces", "--json", "--out", tmp_path)
+    environment = os.environ | {"PYTEST_ADDOPTS": "--not-meant-for-cells"}
+    done = shmharness(
+        "matrix", *cells, "--engine", "namespaces", "--json", "--out", tmp_path, env=environment
+    )
     found = [(cell["verdict"], cell["selected"]) for cell in json.loads(done.stdout)["cells"]]
     assert found == [("pass", "uds"), ("not-run", None)]
     assert done.returncode == 2

@@ -3,11 +3,11 @@ import dataclasses
 import pytest
 
 from shmharness.cell import Cell, Conditions
-from shmharness.inside import shm_folder
 from shmharness.inside.conditions import mismatches
 from shmharness.inside.job import Job
 from shmharness.outcome import Facts
 from shmharness.suite.launch import read_report
+from support import in_namespaces, run
 
 PLAIN = Facts(
     shm_size=64 << 20,
@@ -77,14 +77,25 @@ def test_pair_shares_what_it_should_and_no_more(share, common):
     assert bool(problems([PLAIN, APART], share=share)) == bool(common)
 
 
-@pytest.mark.parametrize("harm", [shm_folder.fill, shm_folder.wipe])
-def test_the_hosts_dev_shm_is_left_alone(harm, tmp_path, monkeypatch):
-    (tmp_path / "precious").touch()
-    monkeypatch.setattr(shm_folder, "SHM", tmp_path)
-    monkeypatch.setattr(shm_folder.os, "posix_fallocate", None)
-    with pytest.raises(RuntimeError, match="the host's"):
-        harm(tmp_path.stat().st_dev)
-    assert [path.name for path in tmp_path.iterdir()] == ["precious"]
+@pytest.mark.parametrize("harm", ["fill", "wipe"])
+@pytest.mark.parametrize(
+    ("mount", "host_device"),
+    [
+        ("true", "os.stat('/dev/shm').st_dev"),
+        ("mkdir /dev/shm/a && mount --bind /dev/shm/a /dev/shm", None),
+    ],
+    ids=["the host's", "a folder"],
+)
+def test_dev_shm_that_is_not_the_cells_own_is_left_alone(harm, mount, host_device):
+    source = f"""
+        from shmharness.inside import shm_folder
+        try:
+            shm_folder.{harm}({host_device})
+        except RuntimeError:
+            print(os.listdir("/dev/shm"))
+    """
+    set_up = f"mount -t tmpfs -o size=1m tmpfs /dev/shm && {mount} && touch /dev/shm/precious"
+    assert run(source, before=in_namespaces(set_up)) == "['precious']\n"
 
 
 def test_a_skip_is_not_a_pass():

@@ -23,7 +23,10 @@ shm_size = "2m"
 expect = "shm-posix"
 fault = "kill-sender"
 rounds = 2
-docker = { pids_limit = 64, ulimits = [{ name = "nofile", soft = 99, hard = 99 }] }
+docker.pids_limit = 64
+docker.ulimits = [{ name = "nofile", soft = 99, hard = 99 }]
+docker.mounts = [{ Type = "tmpfs", Target = "/extra", ReadOnly = true }]
+docker.oom_kill_disable = true
 
 [[group]]
 name = "wrong-transport"
@@ -47,10 +50,15 @@ transport = "uds"
 docker.runtime = "no-such-runtime"
 
 [[group]]
+name = "sdk-refuses"
+transport = "uds"
+docker.uts_mode = "nonsense"
+
+[[group]]
 name = "fault-misses"
 transport = "uds"
 fault = "memory"
-memory = "4g"
+memory = "2g"
 """
 
 
@@ -100,6 +108,7 @@ def test_each_way_to_go_wrong_gets_its_verdict(finished):
         "wrong-conditions": ("fail", "conditions"),
         "too-slow": ("fail", "hang"),
         "cannot-start": ("unknown", "launch"),
+        "sdk-refuses": ("unknown", "launch"),
         "fault-misses": ("unknown", "did-not-fire"),
     }
 
@@ -112,6 +121,18 @@ def test_results_have_the_fixed_keys(finished):
     assert (cell["conditions"]["shm_size"], cell["conditions"]["ipc"]) == (2 << 20, "shareable")
     assert cell["observed"]["shm_size"] == 2 << 20
     assert cell["expected"] == cell["selected"] == "shm-posix"
+    assert "oom" in cell["warnings"][0].lower(), "the engine warns of this option"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="the other tests then run with this limit anyway")
+def test_harness_cleans_up_after_containers_of_another_user(engine, tmp_path):
+    without_privileges = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
+    command = [*without_privileges, *SHMHARNESS, "matrix", "--only", "hardened", "--out", tmp_path]
+    done = subprocess.run(
+        command, env=engine.environment, capture_output=True, text=True, check=False
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "2 workers" in (tmp_path / "cells/hardened/1/main.log").read_text()
 
 
 def first_messages(folder):

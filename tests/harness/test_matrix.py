@@ -74,6 +74,8 @@ def test_axes_multiply_and_exclusions_compare_by_meaning():
         ('ipc = "host"\nshm = "full"', "never filled"),
         ('ipc = "host"\nfault = "shm-fill"', "never touched"),
         ('docker.volumes = ["/dev/shm:/dev/shm"]\nfault = "shm-wipe"', "never touched"),
+        ('docker.volumes = ["/data:/dev//shm/"]\nfault = "shm-fill"', "never touched"),
+        ('docker.tmpfs = { "/dev/shm" = "" }\nshm = "read-only"', "would undo"),
         ('fault = "scribble"', "needs a shared-memory transport"),
         ('share = "tcp"\naddress = "unix"', "leaves no way"),
         ('[[group]]\nname = "auto"', "has to name its transport"),

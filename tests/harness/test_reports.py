@@ -5,9 +5,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from docker.models.containers import RUN_CREATE_KWARGS, RUN_HOST_CONFIG_KWARGS
 from markdown_it import MarkdownIt
 
-from shmharness import matrix, report, results
+from shmharness import matrix, matrix_schema, report, results
 from shmharness.cell import Cell, Conditions
 from shmharness.engines.docker_line import PASS_THROUGH, run_line
 from shmharness.errors import CannotRunError
@@ -45,6 +46,7 @@ def tags_of(page):
         (["pass", "unknown"], 1, 1),
         (["pass", "not-run"], 0, 2),
         (["not-run"], 2, 2),
+        ([], 2, 2),
     ],
 )
 def test_exit_status(verdicts, unnamed, named):
@@ -113,10 +115,9 @@ def test_run_line_keeps_each_value_one_word():
     ]
 
 
-def test_every_pass_through_option_is_one_that_the_sdk_takes():
-    from docker.models.containers import RUN_CREATE_KWARGS, RUN_HOST_CONFIG_KWARGS
-
-    assert PASS_THROUGH.keys() <= {*RUN_CREATE_KWARGS, *RUN_HOST_CONFIG_KWARGS, "volumes"}
+def test_every_option_of_the_sdk_is_passed_through_or_refused_with_a_reason():
+    known = {*RUN_CREATE_KWARGS, *RUN_HOST_CONFIG_KWARGS, "volumes", "network", "ports"}
+    assert PASS_THROUGH.keys() | matrix_schema._NOT_PASSED.keys() == known
 
 
 def is_within(stored, read):
@@ -134,6 +135,13 @@ def test_files_of_format_1_open_whole():
         json.loads((folder / "results.json").read_text()), read.model_dump(mode="json")
     )
     assert matrix.load(str(folder / "matrix.toml")) == [cell.spec for cell in read.cells]
+    assert all(matrix.recheck(cell.spec, cell.id, "") == cell.spec for cell in read.cells)
+
+
+def test_stored_cell_is_held_to_the_rules_of_a_matrix():
+    assert matrix.recheck(Cell("../up", Conditions(), "uds"), "c", "").id == "c"
+    with pytest.raises(CannotRunError, match="never privileged"):
+        matrix.recheck(Cell("c", Conditions(docker={"privileged": True}), "uds"), "c", "")
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,18 @@ def test_timeout_of_accept_says_who_was_turned_away():
             listener.accept(0.5)
 
 
+def test_close_does_not_wait_for_the_garbage_collector():
+    source = """
+        import contextlib, gc
+        gc.disable()
+        with shmtransport.listen("tcp://127.0.0.1:0", authkey=KEY) as listener:
+            with contextlib.suppress(shmtransport.AuthenticationError):
+                shmtransport.connect(listener.address, authkey=b"wrong")
+        print("closed")
+    """
+    assert run(source) == "closed\n"
+
+
 def test_close_ends_a_waiting_accept_and_spares_accepted_pipes():
     listener = listen("shm-memfd")
     near = shmtransport.connect(listener.address)

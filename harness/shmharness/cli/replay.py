@@ -22,7 +22,7 @@ def replay(
     """Run one cell of an earlier run again, with the same seed."""
     from shmharness import results
     from shmharness.cli.execute import execute
-    from shmharness.matrix import no_such_cell
+    from shmharness.matrix import no_such_cell, recheck
 
     earlier = results.read(folder)
     cells = {cell.id: cell for cell in earlier.cells}
@@ -32,7 +32,7 @@ def replay(
         raise click.UsageError("--out would overwrite the run that is being replayed")
     cell = cells[cell_id]
     return execute(
-        [cell.spec],
+        [recheck(cell.spec, cell.id, f"{folder / results.FILE_NAME}, cell {cell.id!r}")],
         [cell.worst.seed] * repeat,
         matrix=earlier.matrix,
         engine_name=engine or (None if cell.verdict == "not-run" else earlier.engine),

@@ -14,6 +14,8 @@ class LaunchError(Exception):
 
 
 class Launch(Protocol):
+    warnings: list[str]  # about settings that the engine dropped
+
     def ending(self) -> str | None:
         """How the main container ended, as in "exited with 1", or None while it runs."""
 

@@ -25,8 +25,8 @@ from shmharness.errors import CannotRunError
 from shmharness.inside.job import Job
 from shmharness.inside.requests import Reply, Request
 
-# The SDK raises the errors of `requests`, which are OSErrors, beside its own.
-_ENGINE_ERRORS = (docker.errors.DockerException, OSError)
+# Beside its own errors, the SDK raises those of `requests`, and ValueError for a bad option.
+_ENGINE_ERRORS = (docker.errors.DockerException, OSError, ValueError)
 _FOLDER_VARIABLE = "/CELL-FOLDER"
 
 _log = logging.getLogger("shmharness")
@@ -35,6 +35,7 @@ _log = logging.getLogger("shmharness")
 class DockerLaunch:
     def __init__(self) -> None:
         self.containers: dict[str, Container] = {}
+        self.warnings: list[str] = []
 
     def ending(self) -> str | None:
         state = _state(self.containers[MAIN])
@@ -71,6 +72,8 @@ class DockerEngine:
 
     def __init__(self, client: docker.DockerClient, *, private: bool) -> None:
         self._client = client
+        self._warnings: dict[str | None, list[str]] = {}
+        client.api.hooks["response"].append(self._note_warnings)
         self._labels = {LABEL: secrets.token_hex(4)}
         self._root_filesystem = host_python.root_filesystem()
         tag = hashlib.sha256(self._root_filesystem).hexdigest()[:12]
@@ -82,6 +85,12 @@ class DockerEngine:
         self._is_podman = "Podman" in str(version.get("Components"))
         product = "Podman" if self._is_podman else "Docker"
         self.note = f"{product} {version['Version']}" + (", started for this run" * private)
+
+    def _note_warnings(self, response: Any, **_: object) -> None:
+        """The engine says here which options it drops, and the SDK throws that away."""
+        if response.ok and "/containers/create" in response.url:
+            created = response.json()
+            self._warnings[created["Id"]] = created.get("Warnings") or []
 
     def why_not(self, cell: Cell) -> str | None:
         return None
@@ -101,6 +110,8 @@ class DockerEngine:
                     container = self._client.containers.create(**self._for_sdk(options))
                     cleanup.callback(container.remove, force=True, v=True)
                     cleanup.callback(_save_log, container, folder / f"{role}.log")
+                    warnings = self._warnings.pop(container.id, [])
+                    launch.warnings += [each for each in warnings if each not in launch.warnings]
                     container.start()
                     launch.containers[role] = container
                 yield launch
@@ -126,7 +137,7 @@ class DockerEngine:
         packed = base64.b64encode(gzip.compress(self._root_filesystem, mtime=0)).decode()
         lines = [
             f"echo {packed} | base64 -d | docker import - {self._image}",
-            'CELL=$(mktemp -d) && chmod 777 "$CELL"',
+            'CELL=$(mktemp -d)/cell && mkdir -m 777 "$CELL"',
         ]
         if plan.network:
             lines.append(f"docker network create --internal {plan.network}")
@@ -140,7 +151,7 @@ class DockerEngine:
             lines.append(shlex.join(["docker", "rm", "--force", *names]))
         if plan.network:
             lines.append(f"docker network rm {plan.network}")
-        return lines
+        return [*lines, 'echo "The cell left its files in $CELL"']
 
     def sweep(self) -> None:
         """Remove what a cell could not, such as a container whose creation timed out."""

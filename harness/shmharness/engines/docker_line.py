@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -25,6 +25,18 @@ class _Weight(TypedDict):
     Weight: int
 
 
+class _Mount(TypedDict):
+    Type: str
+    Target: str
+    Source: NotRequired[str]
+    ReadOnly: NotRequired[bool]
+
+
+class _Gpus(TypedDict):
+    Count: int  # -1 for all
+    Capabilities: list[list[str]]
+
+
 class Option(NamedTuple):
     flag: str
     kind: Any
@@ -39,11 +51,21 @@ def _plain(kind: Any, names: str) -> dict[str, Option]:
     return {name: Option("--" + name.replace("_", "-"), kind) for name in names.split()}
 
 
+def _spell_mount(mount: _Mount) -> str:
+    return ",".join(f"{key.lower()}={value}" for key, value in mount.items())
+
+
+def _spell_gpus(gpus: _Gpus) -> str:
+    count = "all" if gpus["Count"] < 0 else gpus["Count"]
+    others = [name for group in gpus["Capabilities"] for name in group if name != "gpu"]
+    return f'count={count},"capabilities={",".join(others)}"' if others else f"count={count}"
+
+
 _TEXTS = dict[str, str]
 
 # What a matrix may set under `docker`.
 PASS_THROUGH: dict[str, Option] = {
-    **_plain(bool, "init oom_kill_disable"),
+    **_plain(bool, "init oom_kill_disable tty"),
     **_plain(int, "blkio_weight cpu_period cpu_quota cpu_rt_period cpu_rt_runtime cpu_shares"),
     **_plain(int, "oom_score_adj pids_limit"),
     **_plain(str, "cgroup_parent cgroupns cpuset_cpus cpuset_mems domainname hostname isolation"),
@@ -59,6 +81,7 @@ PASS_THROUGH: dict[str, Option] = {
         "--blkio-weight-device", list[_Weight], "{0[Path]}:{0[Weight]}".format
     ),
     "device_cgroup_rules": Option("--device-cgroup-rule", list[str]),
+    "device_requests": Option("--gpus", list[_Gpus], _spell_gpus),
     "devices": Option("--device", list[str]),
     "dns_opt": Option("--dns-option", list[str]),
     "environment": Option("--env", _TEXTS, _joined("=")),
@@ -68,7 +91,9 @@ PASS_THROUGH: dict[str, Option] = {
     "mem_reservation": Option("--memory-reservation", int | str),
     "mem_swappiness": Option("--memory-swappiness", int),
     "memswap_limit": Option("--memory-swap", int | str),
+    "mounts": Option("--mount", list[_Mount], _spell_mount),
     "pid_mode": Option("--pid", str),
+    "stdin_open": Option("--interactive", bool),
     "storage_opt": Option("--storage-opt", _TEXTS, _joined("=")),
     "sysctls": Option("--sysctl", dict[str, str | int], _joined("=")),
     "tmpfs": Option("--tmpfs", _TEXTS, _joined(":")),

@@ -23,6 +23,7 @@ _FOLDER_VARIABLE = "/CELL-FOLDER"
 class NamespaceLaunch:
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self._process = process
+        self.warnings: list[str] = []
 
     def ending(self) -> str | None:
         code = self._process.poll()

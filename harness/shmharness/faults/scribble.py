@@ -1,6 +1,7 @@
 """Writes over a live ring's bookkeeping, through /proc. The layout is that of docs/formats.md."""
 
 import os
+import time
 
 from shmharness.faults.processes import stopped
 from shmharness.inside import observe
@@ -32,10 +33,13 @@ def scribble(scene: Scene) -> None:
                 bytes(8) if style % 2 else chance.randrange(1 << 23, 1 << 24).to_bytes(3, "little")
             )
             what = "the next record's tag" if style % 2 else "the next record's length"
+        at = time.monotonic()
         fired = (
             is_stopped and offset >= 0 and receiver.agent.call(_write, receiver.pid, offset, data)
         )
-        scene.fault(f"{'zeros' if style % 2 else 'noise'} over {what}", fired=fired, corrupts=True)
+        scene.fault(
+            f"{'zeros' if style % 2 else 'noise'} over {what}", fired=fired, at=at, corrupts=True
+        )
 
 
 def _read_word(pid: int, address: int) -> int:

@@ -63,8 +63,9 @@ def _exit_after(seconds: float) -> None:
 def main(role: str, folder_name: str, job_json: str) -> int:
     job, folder = Job.from_json(job_json), Path(folder_name)
     os.umask(0)  # the harness may be another user, and has to remove these files
-    for variable in ("SHMTRANSPORT_TRANSPORTS", "SHMTRANSPORT_AUTHKEY"):
-        os.environ.pop(variable, None)
+    for variable in list(os.environ):  # these would change what the cell tests
+        if variable.startswith(("SHMTRANSPORT_", "PYTEST_", "HYPOTHESIS_")):
+            del os.environ[variable]
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     _exit_after(job.cell.timeout)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from pathlib import Path
 
 from shmharness.inside.observe import SHM
 
@@ -9,8 +10,10 @@ BALLAST = "shmharness-ballast"
 
 
 def _check_own(host_device: int | None) -> None:
-    if SHM.stat().st_dev == host_device:
-        raise RuntimeError("this /dev/shm is the host's, and is left alone")
+    mounts = [line.split() for line in Path("/proc/self/mountinfo").read_text().splitlines()]
+    kinds = [(each[3], each[each.index("-") + 1]) for each in mounts if each[4] == str(SHM)]
+    if SHM.stat().st_dev == host_device or kinds[-1:] != [("/", "tmpfs")]:
+        raise RuntimeError("this /dev/shm is the host's or someone's folder, and is left alone")
 
 
 def fill(host_device: int | None) -> bool:

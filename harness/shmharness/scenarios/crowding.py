@@ -1,5 +1,6 @@
 """Rounds with many clients and one server."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ _CLIENT_PROCESSES = ("clients 1", "clients 2")
 _CROWD = 500
 _TINY_RING = 4096
 _DEFAULT_SEGMENT = 2 << 20
+_SHORT_OF_ROOM = ("--memory", "--shm-size")
 
 
 def _play(scene: Scene, options: dict[str, Any], arrive: Callable[[str], None]) -> None:
@@ -57,16 +59,15 @@ def play_strangers(scene: Scene) -> None:
 
 
 def play_memory(scene: Scene) -> None:
-    options = scene.stage.options()
+    options, at = scene.stage.options(), time.monotonic()
+    limit = scene.stage.listening.call(observe.observe).memory_limit or 0
+    room = len(scene.stage.agents) * limit  # either end may provide the memory
+    count = min(max(room * 3 // 2 // _DEFAULT_SEGMENT, 2), 2 * _CROWD)
+    _play(scene, options, lambda address: _release(scene, address, options, count))
 
-    def arrive(address: str) -> None:
-        limit = scene.stage.listening.call(observe.observe).memory_limit or 0
-        # Enough to overrun every container's limit, since either end may provide the memory.
-        wanted = len(scene.stage.agents) * limit * 3 // 2
-        count = min(max(wanted // _DEFAULT_SEGMENT, 2), 2 * _CROWD)
-        detail = f"{count} pipes of the default size under a limit of {limit >> 20} MiB"
-        fired = 0 < len(scene.stage.agents) * limit < count * _DEFAULT_SEGMENT
-        scene.fault(detail, fired=fired, causes=["--memory", "--shm-size"])
-        _release(scene, address, options, count)
-
-    _play(scene, options, arrive)
+    told = [event["selection"] for event in scene.history.find("connected")]
+    squeezed = any(cause in str(told) for cause in _SHORT_OF_ROOM)
+    has_rings = scene.stage.cell.expect.startswith("shm")
+    fired = 0 < room < count * _DEFAULT_SEGMENT and (squeezed or not has_rings)
+    detail = f"{count} pipes of the default size under a limit of {limit >> 20} MiB"
+    scene.fault(detail, fired=fired, at=at, causes=_SHORT_OF_ROOM)

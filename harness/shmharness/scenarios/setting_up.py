@@ -9,6 +9,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 
+from shmharness import history
 from shmharness.faults import processes, system_calls
 from shmharness.inside.agent import wait_until
 from shmharness.inside.scene import Scene
@@ -54,6 +55,7 @@ def _play(disturb: Disturbance, victim: str, scene: Scene) -> None:
         connector, connected = "second connector", False
         scene.spawn(connector, stage.connecting)
 
+    history.record("healed")
     connected = connected or scene.call(connector, meeting.connect, address, options)
     if connected and streaming.complete_meeting(scene, listener, connector):
         streaming.run_stream(scene, connector, listener)

@@ -56,7 +56,9 @@ def run_stream(scene: Scene, sender: str, receiver: str, strike: Step = nothing)
     ends[1].start(stream.receive, scene.random.getrandbits(32))
     await_messages(scene.random.randint(1, 20))
     time.sleep(scene.random.uniform(0, 0.002))
-    if not has_ended():
+    if has_ended():
+        scene.fault("the stream ended before the fault", fired=False)
+    else:
         strike(scene)
     survivors = [name for name in (sender, receiver) if name not in scene.killed]
     if len(survivors) == 2:  # else the survivor has to notice by itself

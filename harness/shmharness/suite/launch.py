@@ -50,8 +50,10 @@ def run_suite(stage: Stage, found: Outcome) -> None:
         "-v",
         "--tb=short",
     ]
-    arguments += [f"--junitxml={report}", f"--basetemp={scratch / 'pytest'}"]
+    arguments += [f"--junitxml={report}"]
     arguments += ["-p", "no:cacheprovider", "-p", "pytest_timeout", f"--timeout={_TEST_SECONDS}"]
+    # It would make a folder of mode 700, which a harness that is another user could not remove.
+    arguments += ["-p", "no:tmpdir"]
     if _has_room_for_workers(stage, found.containers[0]):
         arguments += ["-p", "xdist.plugin", "-n", "2", "--dist=worksteal"]
     status = pytest.main(arguments)
