@@ -9,8 +9,9 @@
 /* One copy in this many goes the way that is losing, to see whether it still is. */
 #define TRIAL_EVERY 128
 
-static void copy_past_cache(char *target, const char *source, size_t length) {
+void shmt_copy_past_cache(char *target, const char *source, size_t length) {
     size_t done = -(uintptr_t)target % LINE;
+    if (done > length) done = length;
     memcpy(target, source, done);
     for (size_t end = done + (length - done) / LINE * LINE; done < end; done += sizeof(__m128i))
         _mm_stream_si128((void *)(target + done), _mm_loadu_si128((const void *)(source + done)));
@@ -25,7 +26,7 @@ void shmt_copy_bulk(shmt_copier *copier, char *target, const char *source, size_
 
     int64_t started = shmt_now();
     if (bypass)
-        copy_past_cache(target, source, length);
+        shmt_copy_past_cache(target, source, length);
     else
         memcpy(target, source, length);
     int64_t seen = (shmt_now() - started) * (1 << 20) / (int64_t)length;
@@ -39,6 +40,10 @@ void shmt_copy_bulk(shmt_copier *copier, char *target, const char *source, size_
 }
 
 #else
+
+void shmt_copy_past_cache(char *target, const char *source, size_t length) {
+    memcpy(target, source, length);
+}
 
 void shmt_copy_bulk(shmt_copier *copier, char *target, const char *source, size_t length) {
     (void)copier;

@@ -1,4 +1,4 @@
-/* Copying bulk data into a ring.
+/* Copying bulk data into a ring, and out of it.
  *
  * Between cores that share a cache, a plain copy is the fastest. Between dies or sockets, stores
  * that bypass the cache are several times faster. Processes move, so the writer keeps timing both.
@@ -18,6 +18,7 @@ typedef struct {
     unsigned copies;
 } shmt_copier;
 
+void shmt_copy_past_cache(char *target, const char *source, size_t length);
 void shmt_copy_bulk(shmt_copier *, char *target, const char *source, size_t length);
 
 static inline void shmt_copy(shmt_copier *copier, char *target, const char *source, size_t length) {

@@ -12,8 +12,10 @@
 #include "ring_layout.h"
 #include "wait.h"
 
-#define RECORD_BYTES (32 * 1024)
+#define RECORD_BYTES (64 * 1024)
 #define SPLIT_FROM_BYTES (3 * 1024)
+/* A message this large will not stay in the cache, so the reader does not put it there. */
+#define UNCACHED_FROM_BYTES (32 << 20)
 
 /* One end's private view of one ring. The sending and the receiving thread each have their own. */
 typedef struct {
@@ -216,7 +218,10 @@ static shmt_status ring_receive(shmt_channel *channel, char *buffer) {
         if (payload > length - *received || bytes > self->capacity - in->offset)
             return give_up(self);
 
-        if (payload) memcpy(buffer + *received, current_record(in)->payload, payload);
+        if (length >= UNCACHED_FROM_BYTES)
+            shmt_copy_past_cache(buffer + *received, current_record(in)->payload, payload);
+        else if (payload)
+            memcpy(buffer + *received, current_record(in)->payload, payload);
         *received += payload;
         advance(self, in, bytes);
         atomic_store(&self->mine->consumed, shmt_scramble(in->position));

@@ -46,6 +46,17 @@ def test_message_arrives_whole(pipes, size):
     assert tuple(far.stats) == (0, 0, 1, size)
 
 
+@pytest.mark.parametrize("ring_bytes", [4096, None])
+def test_message_too_large_for_the_cache_arrives_whole_at_any_alignment(ring_bytes):
+    message, buffer = os.urandom((32 << 20) + 5), bytearray(33 << 20)
+    with (
+        connected("shm-memfd", ring_bytes=ring_bytes) as (near, far),
+        in_thread(near.send, message),
+    ):
+        assert far.recv_into(memoryview(buffer)[3:], PATIENCE) == len(message)
+    assert buffer == bytes(3) + message + bytes((1 << 20) - 8)
+
+
 def test_any_contiguous_buffer_will_do(pipes):
     near, far = pipes
     near.send(buffer=array.array("i", [1, 2, 3]), timeout=1)

@@ -107,6 +107,9 @@ def _iceoryx(place: Place) -> Iterator[Ends]:
     )
     publisher.update_connections()
     place.barrier("published")
+    # A subscriber attaches when it first looks. Until then, a full queue drops messages.
+    subscriber.has_samples()
+    place.barrier("attached")
     addresses: dict[int, int] = {}
 
     def address_of(buffer: bytearray) -> int:

@@ -20,7 +20,7 @@ _MPIRUN = (
     "mpirun --allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader "
     "--mca oob_tcp_if_include lo -n"
 )
-_MEASUREMENT_TIMEOUT = 120
+_MEASUREMENT_TIMEOUT = 60
 
 
 @dataclass(frozen=True)
