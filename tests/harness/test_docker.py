@@ -121,7 +121,8 @@ def test_results_have_the_fixed_keys(finished):
     assert (cell["conditions"]["shm_size"], cell["conditions"]["ipc"]) == (2 << 20, "shareable")
     assert cell["observed"]["shm_size"] == 2 << 20
     assert cell["expected"] == cell["selected"] == "shm-posix"
-    assert "oom" in cell["warnings"][0].lower(), "the engine warns of this option"
+    assert cell["warnings"], "the engine warns of oom_kill_disable"
+    assert all("oom" in warning.lower() for warning in cell["warnings"])
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="the other tests then run with this limit anyway")

@@ -90,7 +90,10 @@ class DockerEngine:
         """The engine says here which options it drops, and the SDK throws that away."""
         if response.ok and "/containers/create" in response.url:
             created = response.json()
-            self._warnings[created["Id"]] = created.get("Warnings") or []
+            # That there is no forwarding is no news: cells are meant to have no outside network.
+            self._warnings[created["Id"]] = [
+                warning for warning in created.get("Warnings") or () if "forwarding" not in warning
+            ]
 
     def why_not(self, cell: Cell) -> str | None:
         return None
