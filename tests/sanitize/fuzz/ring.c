@@ -19,6 +19,7 @@ typedef struct {
     char *outgoing, *incoming; /* those of unfinished messages */
     uint64_t outgoing_length, incoming_length;
     bool gave_up;
+    shmt_status receive_ending;
 } end;
 
 typedef struct {
@@ -80,6 +81,16 @@ static void judge(bench *self, end *at, shmt_status status) {
     at->gave_up = status == SHMT_CORRUPT;
 }
 
+/* The first ending that a receiver is told stands, whatever a later send finds. */
+static void judge_receive(bench *self, end *at, shmt_status status) {
+    if (at->receive_ending) {
+        REQUIRE(status == at->receive_ending, "status %d after %d", status, at->receive_ending);
+        return;
+    }
+    judge(self, at, status);
+    if (status >= SHMT_PEER_CLOSED) at->receive_ending = status;
+}
+
 static void release(char **buffer) {
     free(*buffer);
     *buffer = NULL;
@@ -121,13 +132,13 @@ static void peek_message(bench *self, unsigned side, script *input) {
     (void)input;
     expose_only_ring_of(self, !side);
     shmt_status status = peek(&self->ends[side]);
-    if (status != SHMT_OK) judge(self, &self->ends[side], status);
+    if (status != SHMT_OK) judge_receive(self, &self->ends[side], status);
 }
 
 static bool receive_one(bench *self, end *at) {
     shmt_status status = peek(at);
     if (status == SHMT_OK) status = shmt_receive(at->channel, at->incoming);
-    judge(self, at, status);
+    judge_receive(self, at, status);
     note_reached(status);
     if (status != SHMT_OK && status != SHMT_ABANDONED) return false;
     release(&at->incoming);
