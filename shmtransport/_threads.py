@@ -18,7 +18,7 @@ class Thread:
     def __init__(self, run: Callable[[], None]) -> None:
         self._news: queue.SimpleQueue[object] = queue.SimpleQueue()
         token = _Token()
-        self._token = weakref.ref(token, self._news.put)
+        self._watch = weakref.ref(token, self._news.put)  # it calls back only while it is kept
         try:
             self._id = _thread.start_new_thread(self._main, (run, token))
             del token

@@ -62,8 +62,8 @@ def method(name: str, *arguments: Any) -> Any:
     return getattr(held.pipe, name)(*arguments)
 
 
-def is_readable(timeout: float) -> bool:
-    return bool(select.select([held.pipe], [], [], timeout)[0])
+def is_readable(timeout: float, pipe: shmtransport.Pipe | None = None) -> bool:
+    return bool(select.select([pipe or held.pipe], [], [], timeout)[0])
 
 
 def fork_lingering_child(first: Callable[[], None] = lambda: None) -> int:

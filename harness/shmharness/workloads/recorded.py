@@ -1,14 +1,13 @@
 """Calls on a pipe, each written to the history."""
 
 import contextlib
-import select
 from collections.abc import Iterator
 from typing import Any
 
 import shmtransport
 from shmharness import history
 from shmharness.inside.agent import PATIENCE
-from shmharness.inside.ends import describe
+from shmharness.inside.ends import describe, is_readable
 from shmharness.payloads import fingerprint
 
 
@@ -67,9 +66,7 @@ class Stream:
     def receive(self, buffer: memoryview | None = None, *, selecting: bool = False) -> None:
         with calling("recv", stream=self.name):
             while selecting and not self.pipe.poll(0):
-                poller = select.poll()
-                poller.register(self.pipe, select.POLLIN)
-                if not poller.poll(1000 * self.patience):
+                if not is_readable(self.patience, self.pipe):
                     raise TimeoutError("the descriptor never became readable")
             if buffer is None:
                 size, crc = fingerprint(self.pipe.recv(self.patience))
