@@ -4,7 +4,8 @@ import errno
 import functools
 import logging
 import socket
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Coroutine, Iterable
+from typing import Any, TypeVar
 
 from shmtransport._address import Address, TcpAddress, parse_address
 from shmtransport._exchange import dial, run
@@ -13,6 +14,9 @@ from shmtransport._negotiation import negotiate
 from shmtransport._options import Deadline, Options, make_options
 from shmtransport._pipe import Pipe
 from shmtransport._sockets import new_socket
+
+T = TypeVar("T")
+SetUp = Callable[[socket.socket], Coroutine[Any, None, T]]
 
 # The kernel repeats a dropped SYN ever more slowly; a new socket gets in sooner.
 _DIAL_SECONDS = 2.5
@@ -51,22 +55,28 @@ def connect(
             "with no authkey, whoever answers at %s is trusted; pass insecure=True to accept that",
             target,
         )
-    return _connect(target, options, deadline, _PASSING_ERRORS)
+    return reach(target, as_pipe(options), deadline)
 
 
-def connect_to_running(address: str, options: Options, deadline: Deadline) -> Pipe:
+def as_pipe(options: Options) -> SetUp[Pipe]:
+    return functools.partial(negotiate, role=Role.CONNECTOR, options=options)
+
+
+def reach_running(address: str, set_up: SetUp[T], deadline: Deadline) -> T:
     """For an address that was given out after `listen`: if nothing is there, nothing will be."""
     passing = _PASSING_ERRORS.keys() - {errno.ECONNREFUSED, errno.ENOENT, errno.EHOSTUNREACH}
-    return _connect(parse_address(address), options, deadline, passing)
+    return reach(parse_address(address), set_up, deadline, passing)
 
 
-def _connect(
-    target: Address, options: Options, deadline: Deadline, passing: Container[int]
-) -> Pipe:
+def reach(
+    target: Address, set_up: SetUp[T], deadline: Deadline, passing: Container[int] = _PASSING_ERRORS
+) -> T:
+    """Dial and run the set-up, again and again while the errors are of the `passing` kind."""
+
     def may_pass(error: BaseException) -> bool:
         return isinstance(error, OSError) and error.errno in passing
 
-    attempt = functools.partial(_connect_once, target, options, deadline)
+    attempt = functools.partial(_connect_once, target, set_up, deadline)
     try:
         try:
             return attempt()
@@ -82,8 +92,8 @@ def _connect(
 
 
 def _keep_trying(
-    attempt: Callable[[], Pipe], may_pass: Callable[[BaseException], bool], deadline: Deadline
-) -> Pipe:
+    attempt: Callable[[], T], may_pass: Callable[[BaseException], bool], deadline: Deadline
+) -> T:
     import tenacity  # slow to import, and most connections work at once
 
     backoff = tenacity.wait_random_exponential(multiplier=0.005, max=0.25)
@@ -96,7 +106,7 @@ def _keep_trying(
     return retrying(attempt)
 
 
-def _connect_once(target: Address, options: Options, deadline: Deadline) -> Pipe:
+def _connect_once(target: Address, set_up: SetUp[T], deadline: Deadline) -> T:
     errors = []
     for family, place in target.resolve(deadline):
         with new_socket(family) as sock:
@@ -105,5 +115,5 @@ def _connect_once(target: Address, options: Options, deadline: Deadline) -> Pipe
             except OSError as error:
                 errors.append(error)
             else:
-                return run(negotiate(sock, Role.CONNECTOR, options), deadline)
+                return run(set_up(sock), deadline)
     raise max(errors, key=lambda error: error.errno in _PASSING_ERRORS)

@@ -3,16 +3,37 @@
 import contextlib
 import os
 import queue
+import socket
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Self
 
 from shmtransport._address import TcpAddress, parse_address
 from shmtransport._errors import ClosedError
+from shmtransport._handshake import Role
+from shmtransport._negotiation import negotiate
 from shmtransport._options import Deadline, Options, make_options
 from shmtransport._pipe import Pipe
 from shmtransport._reception import Reception
 from shmtransport._server_socket import ServerSocket
+
+
+class _WaitingRoom:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        # It takes no lock, so a signal's handler may close a listener that is in `accept`.
+        self.ready: queue.SimpleQueue[Pipe] = queue.SimpleQueue()
+
+    async def welcome(self, sock: socket.socket, on_admitted: Callable[[], None]) -> None:
+        self.ready.put(await negotiate(sock, Role.LISTENER, self._options, on_admitted))
+
+    def unclaimed(self) -> int:
+        return self.ready.qsize()
+
+    def stop(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            while True:  # with no goodbye: these clients must not think that they were heard
+                self.ready.get_nowait()._abort()
 
 
 class Listener:
@@ -21,7 +42,8 @@ class Listener:
     def __init__(self, server: ServerSocket, options: Options) -> None:
         self._address = str(server.address)
         self._owner = os.getpid()
-        self._reception = Reception(server, options)
+        self._room = _WaitingRoom(options)
+        self._reception = Reception(server, self._room)
         self._finalizer = weakref.finalize(self, _close, self._reception, self._owner)
 
     @property
@@ -38,7 +60,7 @@ class Listener:
         deadline, reception = Deadline(timeout), self._reception
         while not reception.closed:
             with contextlib.suppress(queue.Empty):
-                return reception.ready.get(timeout=deadline.left(at_most=0.05))
+                return self._room.ready.get(timeout=deadline.left(at_most=0.05))
             if deadline.passed:
                 trouble = reception.last_trouble and f"; earlier, {reception.last_trouble}"
                 raise TimeoutError(f"timed out: nobody connected to {self.address}{trouble}")

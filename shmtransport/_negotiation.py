@@ -12,7 +12,7 @@ from shmtransport._options import Options
 from shmtransport._pipe import Pipe
 from shmtransport._selection import TRANSPORTS, Attempt, Selection, UnavailableError
 from shmtransport._sockets import standing_of
-from shmtransport._transports import CANDIDATES
+from shmtransport._transports import CANDIDATES, Candidates
 from shmtransport._transports.base import Link, Meeting
 from shmtransport._transports.sockets import find_unix_route
 
@@ -28,15 +28,25 @@ async def negotiate(
         exchange = Exchange(cleanup.enter_context(sock))
         await admit(exchange, role, options, standing_of(sock))
         on_admitted()
-        agreement = await agree(exchange, role, options)
-        _segments.reclaim_orphans()
-        meeting = await _meet(exchange, role, agreement, cleanup)
-        link, selection = await _select(meeting, agreement)
-        if link.mapping:
-            cleanup.callback(link.mapping.close)
+        return Pipe(*await choose(exchange, role, options, cleanup))
 
-        await _last_word(link.exchange, role)
-        return Pipe(link, selection, agreement)
+
+async def choose(
+    exchange: Exchange,
+    role: Role,
+    options: Options,
+    cleanup: contextlib.ExitStack,
+    candidates: Candidates = CANDIDATES,
+) -> tuple[Link, Selection, Agreement]:
+    """Find the best link between two ends that have admitted each other."""
+    agreement = await agree(exchange, role, options)
+    _segments.reclaim_orphans()
+    meeting = await _meet(exchange, role, agreement, cleanup)
+    link, selection = await _select(meeting, agreement, candidates)
+    if link.mapping:
+        cleanup.callback(link.mapping.close)
+    await _last_word(link.exchange, role)
+    return link, selection, agreement
 
 
 async def _last_word(exchange: Exchange, role: Role) -> None:
@@ -62,14 +72,16 @@ async def _meet(
     return Meeting(role, agreement.ring_bytes, dialled, unix, why_not)
 
 
-async def _select(meeting: Meeting, agreement: Agreement) -> tuple[Link, Selection]:
+async def _select(
+    meeting: Meeting, agreement: Agreement, candidates: Candidates
+) -> tuple[Link, Selection]:
     attempts: list[Attempt] = []
     for transport in TRANSPORTS:
         if ends := agreement.ruled_out.get(transport):
             reason = f"left out by the {ends}; add it to transports= or SHMTRANSPORT_TRANSPORTS"
         else:
             try:
-                link = await CANDIDATES[transport](meeting)
+                link = await candidates[transport](meeting)
                 return link, Selection([*attempts, Attempt(transport, True, link.description)])
             except UnavailableError as error:
                 reason = str(error)

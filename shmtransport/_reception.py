@@ -1,21 +1,16 @@
-"""The thread that sets up a listener's connections, all at once, so that none holds up another."""
+"""The thread that sets up a server's connections, all at once, so that none holds up another."""
 
 import contextlib
 import logging
-import queue
 import resource
 import select
 import socket
 import time
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
 
 from shmtransport._errors import TransportError
 from shmtransport._exchange import Wait
-from shmtransport._handshake import Role
-from shmtransport._negotiation import negotiate
-from shmtransport._options import Options
-from shmtransport._pipe import Pipe
 from shmtransport._server_socket import ServerSocket
 from shmtransport._sockets import accept_socket
 from shmtransport._threads import Thread
@@ -29,26 +24,35 @@ _PAUSE_SECONDS = 0.05
 _log = logging.getLogger("shmtransport")
 
 
+class Host(Protocol):
+    """What the clients come for. It is called on the reception's thread."""
+
+    async def welcome(self, sock: socket.socket, on_admitted: Callable[[], None]) -> None:
+        """Set one client up. The socket is the host's, to keep or to close."""
+
+    def unclaimed(self) -> int:
+        """How many clients are set up, and hold descriptors while they wait to be used."""
+
+    def stop(self) -> None:
+        """No more will come."""
+
+
 class _Visitor:
-    def __init__(self, sock: socket.socket, options: Options) -> None:
+    def __init__(self, sock: socket.socket, host: Host) -> None:
         self.arrived = time.monotonic()
         self.admitted = False
-        self.steps: Coroutine[Any, None, Pipe] = negotiate(
-            sock, Role.LISTENER, options, self._admit
-        )
+        self.steps: Coroutine[Any, None, None] = host.welcome(sock, self._admit)
 
     def _admit(self) -> None:
         self.admitted = True
 
 
 class Reception:
-    def __init__(self, server: ServerSocket, options: Options) -> None:
-        # It takes no lock, so a signal's handler may close a listener that is in `accept`.
-        self.ready: queue.SimpleQueue[Pipe] = queue.SimpleQueue()
+    def __init__(self, server: ServerSocket, host: Host) -> None:
         self.closed = False
         self.last_trouble = ""
         self._server = server
-        self._options = options
+        self._host = host
         self._poller = select.poll()
         self._visitors: dict[int, _Visitor] = {}  # by the descriptor that each waits on
         self._paused_until = 0.0
@@ -73,9 +77,7 @@ class Reception:
             self._server.close()
             for visitor in self._visitors.values():
                 visitor.steps.close()
-            with contextlib.suppress(queue.Empty):
-                while True:  # with no goodbye: these clients must not think that they were heard
-                    self.ready.get_nowait()._abort()
+            self._host.stop()
 
     def _serve(self) -> None:
         server = self._server.sock.fileno()
@@ -97,7 +99,7 @@ class Reception:
     def _accept_waiting(self) -> None:
         # Beyond this, clients wait in the kernel's backlog, where they cost this process nothing.
         most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_UNACCEPTED)
-        room = max(most, 1) - len(self._visitors) - self.ready.qsize()
+        room = max(most, 1) - len(self._visitors) - self._host.unclaimed()
         arrivals: list[socket.socket] = []
         try:
             while len(arrivals) < room:
@@ -109,7 +111,7 @@ class Reception:
             self._note(f"cannot accept ({error.strerror}); check ulimit -n")
             self._make_way()
         for sock in arrivals:
-            self._advance(_Visitor(sock, self._options))
+            self._advance(_Visitor(sock, self._host))
 
     def _make_way(self) -> None:
         self._send_away(older_than=_STRANGER_SECONDS, admitted_too=False)
@@ -125,8 +127,8 @@ class Reception:
     def _advance(self, visitor: _Visitor) -> None:
         try:
             wait: Wait = visitor.steps.send(None)
-        except StopIteration as end:
-            self.ready.put(end.value)
+        except StopIteration:
+            pass
         except ConnectionError:  # health checks do this all day
             self._note("a client hung up during its set-up", logging.DEBUG)
         except (TransportError, OSError, MemoryError) as error:

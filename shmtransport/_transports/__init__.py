@@ -5,7 +5,9 @@ from collections.abc import Awaitable, Callable
 from shmtransport._transports import shm, sockets
 from shmtransport._transports.base import Link, Meeting
 
-CANDIDATES: dict[str, Callable[[Meeting], Awaitable[Link]]] = {
+Candidates = dict[str, Callable[[Meeting], Awaitable[Link]]]
+
+CANDIDATES: Candidates = {
     "shm-memfd": shm.try_memfd,
     "shm-posix": shm.try_posix,
     "uds": sockets.try_uds,

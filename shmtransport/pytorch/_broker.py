@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from shmtransport import _native
-from shmtransport._connect import connect_to_running
+from shmtransport._connect import as_pipe, reach_running
 from shmtransport._errors import ClosedError
 from shmtransport._listener import listen
 from shmtransport._options import Deadline, Options
@@ -103,7 +103,7 @@ class Broker:
 
     def _dial(self, number: int, address: str, deadline: Deadline) -> None:
         with self._failing(number):
-            self._hand_over(number, connect_to_running(address, self._options, deadline))
+            self._hand_over(number, reach_running(address, as_pipe(self._options), deadline))
 
     @contextlib.contextmanager
     def _failing(self, number: int) -> Iterator[None]:

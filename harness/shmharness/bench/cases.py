@@ -10,7 +10,7 @@ CONTENDERS = (OURS, MPI, ICEORYX, SOCKET)
 @dataclass(frozen=True)
 class Case:
     name: str
-    pattern: Literal["lap", "stream"]
+    pattern: Literal["lap", "stream", "rate"]
     message_bytes: int
     batch: int
     targets: dict[str, float]  # peer: how many times faster we aim to be
@@ -20,9 +20,11 @@ class Case:
 
     @property
     def unit(self) -> str:
-        return "µs" if self.pattern == "lap" else "GB/s"
+        return {"lap": "µs", "stream": "GB/s", "rate": "k/s"}[self.pattern]
 
     def figure(self, seconds: float) -> float:
+        if self.pattern == "rate":
+            return 1e-3 / seconds
         return seconds * 1e6 if self.pattern == "lap" else self.message_bytes / seconds / 1e9
 
 
@@ -51,5 +53,3 @@ RPC_CASES = (
     Case("1 MiB tensor", "lap", 1 << 20, 20, _TENSOR_TARGETS, contenders=RPC_CONTENDERS),
     Case("64 MiB tensor", "lap", 64 << 20, 1, _TENSOR_TARGETS, contenders=RPC_CONTENDERS),
 )
-
-CASES = {"pipe": PIPE_CASES, "rpc": RPC_CASES}

@@ -11,9 +11,11 @@ import time
 from collections.abc import Callable, Sequence
 
 import shmtransport
-from shmharness.bench.cases import ICEORYX, MPI, OURS, Case
+from shmharness.bench.cases import ICEORYX, MPI, OURS, PIPE_CASES, Case
 from shmharness.bench.measured import Figures, Measured, in_turn
 from shmharness.errors import CannotRunError
+
+CASES = PIPE_CASES
 
 _MPIRUN = (
     "mpirun --allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader "

@@ -9,10 +9,11 @@ import tempfile
 from collections.abc import Callable, Sequence
 
 import shmtransport
-from shmharness.bench.cases import OURS, RPC_CONTENDERS, Case
+from shmharness.bench.cases import OURS, RPC_CASES, RPC_CONTENDERS, Case
 from shmharness.bench.measured import Figures, Measured, in_turn
 from shmharness.errors import CannotRunError
 
+CASES = RPC_CASES
 _IDLE_TARGET_PERCENT = 2.0
 _MEASUREMENT_TIMEOUT = 120
 

@@ -1,4 +1,5 @@
 import fnmatch
+import importlib
 import json
 
 import click
@@ -22,15 +23,15 @@ def bench(name: str, rounds: int, seconds: float, only: str, as_json: bool) -> i
     """Measure this project beside its peers."""
     from rich.console import Console
 
-    from shmharness.bench import pipe, rpc, summary
-    from shmharness.bench.cases import CASES
+    from shmharness.bench import summary
 
-    cases = [case for case in CASES[name] if fnmatch.fnmatch(case.name, f"*{only}*")]
+    benchmark = importlib.import_module(f"shmharness.bench.{name}")
+    cases = [case for case in benchmark.CASES if fnmatch.fnmatch(case.name, f"*{only}*")]
     if not cases:
-        names = "; ".join(case.name for case in CASES[name])
+        names = "; ".join(case.name for case in benchmark.CASES)
         raise click.UsageError(f"no case matches {only!r}; the cases are: {names}")
     with Console(stderr=True).status("") as status:
-        figures = {"pipe": pipe.run, "rpc": rpc.run}[name](cases, rounds, seconds, status.update)
+        figures = benchmark.run(cases, rounds, seconds, status.update)
     results = summary.summarise(name, figures)
     if as_json:
         click.echo(json.dumps(results, indent=2))
