@@ -95,7 +95,7 @@ void shmt_signal(shmt_channel *channel) {
     if (!channel->signalled) channel->signalled = eventfd_write(channel->signal, 1) == 0;
 }
 
-static bool any_ready(shmt_channel *channel, unsigned interests) {
+bool shmt_is_ready(shmt_channel *channel, unsigned interests) {
     return ((interests & SHMT_READABLE) && channel->link->ready(channel, SHMT_READABLE)) ||
            ((interests & SHMT_WRITABLE) && channel->link->ready(channel, SHMT_WRITABLE));
 }
@@ -103,7 +103,7 @@ static bool any_ready(shmt_channel *channel, unsigned interests) {
 shmt_status shmt_arm(shmt_channel *channel, unsigned interests) {
     if (channel->forked) return SHMT_FORKED;
     if (shmt_descriptor(channel) < 0) return SHMT_SYSTEM_ERROR;
-    if (!any_ready(channel, interests)) {
+    if (!shmt_is_ready(channel, interests)) {
         eventfd_t count;
         if (channel->signalled) channel->signalled = eventfd_read(channel->signal, &count) != 0;
         uint32_t events = channel->link->request_wakeup(channel, interests);
@@ -112,7 +112,7 @@ shmt_status shmt_arm(shmt_channel *channel, unsigned interests) {
             channel->polled_events = events;
         }
         /* The peer may have acted before it saw the request. */
-        if (!any_ready(channel, interests)) return SHMT_OK;
+        if (!shmt_is_ready(channel, interests)) return SHMT_OK;
     }
     shmt_signal(channel);
     return SHMT_OK;

@@ -10,6 +10,7 @@
 #define SHMT_WORK_PER_CALL (UINT64_C(8) << 20)
 
 typedef struct {
+    bool in_memory; /* `ready` sees all that there is, and the socket only carries wake-ups */
     shmt_status (*send)(shmt_channel *, const shmt_part *parts, uint64_t length);
     void (*abandon)(shmt_channel *);
     /* Reads the next message's length into `incoming`. */
@@ -35,6 +36,7 @@ struct shmt_channel {
     int socket;
     uint64_t max_message_bytes;
     bool forked;
+    uint64_t bytes_out; /* of whole and unfinished messages: it shows whether the peer reads */
 
     /* Lets a sender have a last look before a message becomes certain. While this is not
      * SHMT_COMMIT, `send` stops short of that step, and sets SHMT_STOPPED_SHORT. */
@@ -61,6 +63,7 @@ extern const shmt_api shmt_api_table;
 void shmt_channel_start(shmt_channel *, const shmt_link *, int socket, uint64_t max_message_bytes);
 /* Makes the descriptor readable until the next `shmt_arm`. */
 void shmt_signal(shmt_channel *);
+bool shmt_is_ready(shmt_channel *, unsigned interests);
 
 /* The calls of `shmt_api`. */
 shmt_status shmt_send(shmt_channel *, const shmt_part *parts, size_t count);

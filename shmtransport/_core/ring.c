@@ -149,6 +149,7 @@ static shmt_status ring_send(shmt_channel *channel, const shmt_part *parts, uint
         }
         write_record(self, &source, payload, length);
         self->sent += payload;
+        channel->bytes_out += payload;
     } while (self->sent < length);
     self->sent = 0;
     self->committed = self->out.position;
@@ -325,6 +326,7 @@ static shmt_status ring_finish(shmt_channel *channel, bool last_try) {
 static void ring_release(shmt_channel *channel) { shmt_segment_unmap(&((ring *)channel)->segment); }
 
 static const shmt_link ring_link = {
+    .in_memory = true,
     .send = ring_send,
     .abandon = ring_abandon,
     .begin_receiving = ring_begin_receiving,

@@ -239,6 +239,7 @@ static shmt_status write_socket(stream *self, struct iovec *vectors, size_t coun
     if (result >= 0) {
         *written = (size_t)result;
         self->out.since_commit += *written;
+        self->channel.bytes_out += *written;
         return SHMT_OK;
     }
     if (is_transient(errno)) return SHMT_AGAIN;

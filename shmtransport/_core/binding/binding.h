@@ -52,8 +52,12 @@ typedef struct Operation {
     bool waited;
 } Operation;
 
-extern PyType_Spec endpoint_spec;
-extern PyTypeObject *mapping_type, *block_type;
+#define METHOD(name, function, flags, doc)                                                         \
+    { name, (PyCFunction)(void (*)(void))function, flags, doc }
+#define FAST (METH_FASTCALL | METH_KEYWORDS)
+
+extern PyType_Spec endpoint_spec, switchboard_spec;
+extern PyTypeObject *endpoint_type, *mapping_type, *block_type;
 
 /* blocking.c. Those that return an int give -1 with an exception set. */
 int parse_arguments(const char *method, const char *first_name, PyObject *const *arguments,
@@ -75,6 +79,7 @@ shmt_channel *take_channel(Endpoint *);
 /* send.c */
 PyObject *endpoint_send(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
 PyObject *endpoint_send_parts(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
+PyObject *endpoint_offer(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
 
 /* receive.c */
 PyObject *endpoint_recv(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);

@@ -103,9 +103,10 @@ static PyObject *endpoint_counters(Endpoint *self, PyObject *unused) {
                          (K)self->messages_received, (K)self->bytes_received);
 }
 
-#define METHOD(name, function, flags, doc)                                                         \
-    { name, (PyCFunction)(void (*)(void))function, flags, doc }
-#define FAST (METH_FASTCALL | METH_KEYWORDS)
+static PyObject *endpoint_progress(Endpoint *self, PyObject *unused) {
+    (void)unused;
+    return check_open(self) ? NULL : PyLong_FromUnsignedLongLong(self->channel->bytes_out);
+}
 
 static PyMethodDef methods[] = {
     METHOD("send", endpoint_send, FAST,
@@ -124,11 +125,13 @@ static PyMethodDef methods[] = {
            "fileno($self, /)\n--\n\n"
            "Return a descriptor that is readable when poll() is worth calling."),
     METHOD("_send_parts", endpoint_send_parts, FAST, NULL),
+    METHOD("_offer", endpoint_offer, FAST, NULL),
     METHOD("_recv_block", endpoint_recv_block, FAST, NULL),
     METHOD("_close", endpoint_close, METH_O, NULL),
     METHOD("_abort", endpoint_abort, METH_NOARGS, NULL),
     METHOD("_detach", endpoint_detach, METH_NOARGS, NULL),
     METHOD("_counters", endpoint_counters, METH_NOARGS, NULL),
+    METHOD("_progress", endpoint_progress, METH_NOARGS, NULL),
     {0},
 };
 

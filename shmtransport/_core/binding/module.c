@@ -5,7 +5,7 @@
 #include "../ring_layout.h"
 #include "../tcp.h"
 
-PyTypeObject *mapping_type, *block_type;
+PyTypeObject *endpoint_type, *mapping_type, *block_type;
 
 void free_instance(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
@@ -109,7 +109,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (!table || PyModule_AddObjectRef(module, "API_ADDRESS", table) ||
         PyModule_AddIntConstant(module, "HEADER_BYTES", SHMT_HEADER_BYTES) ||
         PyModule_AddIntConstant(module, "SILENCE_SECONDS", SHMT_SILENCE_SECONDS) ||
-        !add_type(module, &endpoint_spec) || !(mapping_type = add_type(module, &mapping_spec)) ||
+        !(endpoint_type = add_type(module, &endpoint_spec)) ||
+        !add_type(module, &switchboard_spec) || !(mapping_type = add_type(module, &mapping_spec)) ||
         !(block_type = add_type(module, &block_spec)))
         Py_CLEAR(module);
     Py_XDECREF(table);

@@ -4,8 +4,11 @@ static shmt_status send_step(shmt_channel *channel, Operation *operation) {
     return shmt_send(channel, operation->parts, operation->count);
 }
 
+/* What becomes of a message that is not through when time is up. */
+typedef enum { ABANDON, KEEP } Unfinished;
+
 static PyObject *send_message(Endpoint *self, const shmt_part *parts, size_t count, uint64_t length,
-                              Deadline *deadline) {
+                              Deadline *deadline, Unfinished unfinished) {
     if (check_open(self) || (self->sending && fail(self, "busy-sending", 0))) return NULL;
     Operation operation = {send_step, SHMT_WRITABLE, length <= SMALL_MESSAGE_BYTES, .parts = parts,
                            .count = count};
@@ -15,9 +18,10 @@ static PyObject *send_message(Endpoint *self, const shmt_part *parts, size_t cou
     if (status == SHMT_OK) {
         self->messages_sent++;
         self->bytes_sent += length;
-        Py_RETURN_NONE;
+        return Py_NewRef(unfinished == KEEP ? Py_True : Py_None);
     }
-    if (self->channel) shmt_abandon(self->channel);
+    if (unfinished == KEEP && status == SHMT_AGAIN) Py_RETURN_FALSE;
+    if (unfinished == ABANDON && self->channel) shmt_abandon(self->channel);
     if (status == SHMT_AGAIN)
         fail(self, "send-timeout", length);
     else if (status == SHMT_TOO_LARGE)
@@ -36,13 +40,13 @@ PyObject *endpoint_send(Endpoint *self, PyObject *const *arguments, Py_ssize_t c
         PyObject_GetBuffer(buffer, &view, PyBUF_SIMPLE))
         return NULL;
     shmt_part part = {view.buf, (size_t)view.len};
-    PyObject *result = send_message(self, &part, 1, part.length, &deadline);
+    PyObject *result = send_message(self, &part, 1, part.length, &deadline, ABANDON);
     PyBuffer_Release(&view);
     return result;
 }
 
-PyObject *endpoint_send_parts(Endpoint *self, PyObject *const *arguments, Py_ssize_t count,
-                              PyObject *keywords) {
+static PyObject *send_buffers(Endpoint *self, PyObject *const *arguments, Py_ssize_t count,
+                              PyObject *keywords, Unfinished unfinished) {
     PyObject *buffers;
     Deadline deadline;
     if (parse_arguments("_send_parts", "buffers", arguments, count, keywords, &buffers, &deadline))
@@ -61,7 +65,8 @@ PyObject *endpoint_send_parts(Endpoint *self, PyObject *const *arguments, Py_ssi
             parts[viewed] = (shmt_part){view->buf, (size_t)view->len};
             length += (size_t)view->len;
         }
-        if (viewed == wanted) result = send_message(self, parts, (size_t)wanted, length, &deadline);
+        if (viewed == wanted)
+            result = send_message(self, parts, (size_t)wanted, length, &deadline, unfinished);
     } else {
         PyErr_NoMemory();
     }
@@ -69,4 +74,14 @@ PyObject *endpoint_send_parts(Endpoint *self, PyObject *const *arguments, Py_ssi
     PyMem_Free(views);
     PyMem_Free(parts);
     return result;
+}
+
+PyObject *endpoint_send_parts(Endpoint *self, PyObject *const *arguments, Py_ssize_t count,
+                              PyObject *keywords) {
+    return send_buffers(self, arguments, count, keywords, ABANDON);
+}
+
+PyObject *endpoint_offer(Endpoint *self, PyObject *const *arguments, Py_ssize_t count,
+                         PyObject *keywords) {
+    return send_buffers(self, arguments, count, keywords, KEEP);
 }

@@ -1,0 +1,46 @@
+import contextlib
+import os
+
+from shmtransport._native import Switchboard
+from support import CLOG, PATIENCE, connected, in_thread
+
+
+def test_only_the_pipes_with_a_message_are_ready(transport):
+    with contextlib.ExitStack() as stack:
+        pairs = [stack.enter_context(connected(transport)) for _ in range(4)]
+        board = stack.enter_context(contextlib.closing(Switchboard()))
+        descriptors = len(os.listdir("/proc/self/fd"))
+        for _, far in pairs:
+            board.watch(far, True, False)
+        for near, far in pairs * 2:
+            assert board.wait(0.002) == []
+            near.send(b"one")
+            near.send(b"two")
+            for message in (b"one", b"two"):
+                assert board.wait(PATIENCE) == [far]
+                assert far.recv(0) == message
+        assert len(os.listdir("/proc/self/fd")) == descriptors
+
+
+def test_an_offer_goes_on_where_it_stopped(pipes):
+    near, far = pipes
+    with contextlib.closing(Switchboard()) as board:
+        assert near._offer((b"head", CLOG), 0) is False
+        board.watch(near, False, True)
+        with in_thread(far.recv, PATIENCE) as message:
+            while not near._offer((b"head", CLOG), 0):
+                assert board.wait(PATIENCE) == [near]
+            assert message.result() == b"head" + CLOG
+
+
+def test_a_close_and_the_bell_end_a_wait(pipes):
+    near, far = pipes
+    with contextlib.closing(Switchboard()) as board:
+        board.watch(far, True, False)
+        with in_thread(board.wait, None) as ready:
+            board.wake()
+            assert ready.result(PATIENCE) == []
+        near.close()
+        assert board.wait(PATIENCE) == [far]
+        board.forget(far)
+        assert board.wait(0) == []
