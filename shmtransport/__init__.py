@@ -17,6 +17,7 @@ from shmtransport._errors import (
 )
 from shmtransport._listener import Listener, listen
 from shmtransport._pipe import Pipe
+from shmtransport._queue import Handle, MessageQueue
 from shmtransport._selection import TRANSPORTS
 
 __all__ = [
@@ -25,7 +26,9 @@ __all__ = [
     "BufferTooSmallError",
     "BusyError",
     "ClosedError",
+    "Handle",
     "Listener",
+    "MessageQueue",
     "MessageTooLargeError",
     "NoTransportError",
     "PeerClosedError",

@@ -1,8 +1,9 @@
-"""How much memory this process's cgroups can still give.
+"""How much memory and CPU time this process's cgroups can give.
 
 Allocating past the limit brings the OOM killer, not an error, so the room has to be looked up.
 """
 
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -29,7 +30,8 @@ _FILES = {
 
 def headrooms(proc: Path = Path("/proc/self")) -> Iterator[Headroom]:
     """Yield the room under each limit that applies, in this cgroup and those above it."""
-    for folder, files in _memory_cgroups(proc):
+    for folder, kind in _cgroups(proc, "memory"):
+        files = _FILES[kind]
         limit = _read(folder / files.limit).strip()
         if limit.isdigit() and int(limit) < _NO_LIMIT:
             stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
@@ -40,11 +42,22 @@ def headrooms(proc: Path = Path("/proc/self")) -> Iterator[Headroom]:
             yield Headroom(int(limit) - used, int(limit))
 
 
-def _memory_cgroups(proc: Path) -> Iterator[tuple[Path, _Files]]:
+def usable_cpus(proc: Path = Path("/proc/self")) -> float:
+    """How many CPUs this process can keep busy without being throttled."""
+    cpus = float(len(os.sched_getaffinity(0)))
+    for folder, kind in _cgroups(proc, "cpu"):
+        names = ["cpu.max"] if kind == "cgroup2" else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        match " ".join(_read(folder / name) for name in names).split():
+            case [quota, period] if quota.isdigit():
+                cpus = min(cpus, int(quota) / int(period))
+    return cpus
+
+
+def _cgroups(proc: Path, controller: str) -> Iterator[tuple[Path, str]]:
     memberships = {}
     for line in _read(proc / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             memberships["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
 
     for line in _read(proc / "mountinfo").splitlines():
@@ -52,11 +65,11 @@ def _memory_cgroups(proc: Path) -> Iterator[tuple[Path, _Files]]:
             continue
         fields = line.split()
         root, mount_point, kind = fields[3], Path(fields[4]), fields[fields.index("-") + 1]
-        if kind in memberships and (kind == "cgroup2" or "memory" in fields[-1].split(",")):
+        if kind in memberships and (kind == "cgroup2" or controller in fields[-1].split(",")):
             mine = memberships[kind]
             below = mine.relative_to(root) if mine.is_relative_to(root) else PurePosixPath()
             for level in (below, *below.parents):
-                yield mount_point / level, _FILES[kind]
+                yield mount_point / level, kind
 
 
 def _read(path: Path) -> str:

@@ -5,31 +5,62 @@ lengths (little-endian u64s), then the pickle and each buffer, all on 64-byte bo
 """
 
 import ctypes
-import io
 import pickle
 import struct
 import sys
+import types
 from typing import Any
 
 _TAG = b"\0objects"  # no pickle starts with a NUL
 _ALIGNMENT = 64
 
-
-def dump(obj: object) -> tuple[bytes | memoryview, ...]:
-    buffers: list[pickle.PickleBuffer] = []
-    stream = io.BytesIO()
-    _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(obj)
-    if not buffers:
-        return (stream.getvalue(),)
-    pieces = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
-    table = _TAG + struct.pack(f"<{len(pieces) + 1}Q", len(pieces), *map(len, pieces))
-    parts: list[bytes | memoryview] = [table]
-    for piece in pieces:
-        parts += (bytes(-len(parts[-1]) % _ALIGNMENT), piece)
-    return tuple(parts)
+Parts = tuple[bytes | bytearray | memoryview, ...]
 
 
-def load(message: memoryview) -> Any:
+class Packer:
+    """Keeps its pickler, because making one takes longer than pickling a small object."""
+
+    def __init__(self) -> None:
+        self._stream: list[bytes | bytearray] = []
+        self._buffers: list[pickle.PickleBuffer] = []
+        file = types.SimpleNamespace(write=self._stream.append)
+        self._pickler = _Pickler(file, protocol=5, buffer_callback=self._buffers.append)
+
+    def dump(self, obj: object) -> Parts:
+        """The parts that are not `bytes` are still the object's own memory."""
+        try:
+            self._pickler.dump(obj)
+            parts = self._with_buffers() if self._buffers else tuple(self._stream)
+            self._forget()
+        except BaseException:  # not `finally`, which Ctrl-C could cut short
+            self._forget()
+            raise
+        return parts
+
+    def _forget(self) -> None:
+        self._pickler.memo = {}  # `clear_memo` would keep a large table, and wipe it each time
+        self._stream.clear()
+        self._buffers.clear()
+
+    def _with_buffers(self) -> Parts:
+        pieces: list[Parts] = [tuple(self._stream), *((each.raw(),) for each in self._buffers)]
+        lengths = [sum(map(len, piece)) for piece in pieces]
+        table = _TAG + struct.pack(f"<{len(pieces) + 1}Q", len(pieces), *lengths)
+        parts: list[bytes | bytearray | memoryview] = [table]
+        for piece, length_before in zip(pieces, [len(table), *lengths], strict=False):
+            parts += (bytes(-length_before % _ALIGNMENT), *piece)
+        return tuple(parts)
+
+
+def dump(obj: object) -> Parts:
+    return Packer().dump(obj)
+
+
+def load(received: Any) -> Any:
+    """Takes what `_recv_block` gives."""
+    if type(received) is bytes:
+        return pickle.loads(received)
+    message = memoryview(received)
     if message[: len(_TAG)] != _TAG:
         return pickle.loads(message)
     (count,) = struct.unpack_from("<Q", message, len(_TAG))

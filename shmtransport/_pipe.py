@@ -69,6 +69,7 @@ class Pipe(_native.Endpoint):
                 self.transport == "tcp",
                 link.mapping,
                 agreement.max_message_bytes,
+                link.vigil_seconds,
             )
 
     @property
@@ -95,7 +96,7 @@ class Pipe(_native.Endpoint):
 
     def recv_object(self, timeout: float | None = None) -> Any:
         """Return the next object. One that fails to unpickle is used up, and the pipe goes on."""
-        return _objects.load(memoryview(self._recv_block(timeout)))
+        return _objects.load(self._recv_block(timeout))
 
     def close(self, timeout: float | None = _CLOSE_SECONDS) -> None:
         """Close this end, and raise if that may lose a message that was sent.

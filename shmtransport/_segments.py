@@ -89,15 +89,12 @@ def create_memfd(wanted: int) -> Iterator[Segment]:
 
 
 @contextlib.contextmanager
-def create_posix(wanted: int, *, named: bool) -> Iterator[Segment]:
+def create_posix(wanted: int) -> Iterator[Segment]:
     with explained(f"create a file in {SHM_FOLDER}"):
         descriptor = os.open(SHM_FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600)
     with Segment(descriptor) as segment:
         with explained(f"reserve space in {SHM_FOLDER}"):
             _reserve(segment, wanted, [*_shm_limits(descriptor), *_cgroup_limits()])
-        if named:
-            with explained(f"name a file in {SHM_FOLDER}"):
-                _publish(segment)
         yield segment
 
 
@@ -141,14 +138,19 @@ def _reserve(segment: Segment, wanted: int, limits: list[tuple[int, str]]) -> No
     os.pwrite(segment.descriptor, segment.nonce.encode(), 0)
 
 
-def _publish(segment: Segment) -> None:
+def publish(segment: Segment) -> None:
     """Lock first and name second: a named segment that is not locked is an orphan."""
-    fcntl.flock(segment.descriptor, fcntl.LOCK_SH)
     name = f"shmtransport-{os.urandom(16).hex()}"
-    # Giving a dir_fd, which an absolute path then overrides, makes Python follow the link.
-    source = f"/proc/self/fd/{segment.descriptor}"
-    segment.name = name
-    os.link(source, f"{SHM_FOLDER}/{name}", src_dir_fd=segment.descriptor)
+    with explained(f"name a file in {SHM_FOLDER}"):
+        fcntl.flock(segment.descriptor, fcntl.LOCK_SH)
+        # Giving a dir_fd, which an absolute path then overrides, makes Python follow the link.
+        source = f"/proc/self/fd/{segment.descriptor}"
+        segment.name = name
+        try:
+            os.link(source, f"{SHM_FOLDER}/{name}", src_dir_fd=segment.descriptor)
+        except OSError:
+            segment.name = ""
+            raise
 
 
 def open_named(name: str) -> Segment:

@@ -36,6 +36,12 @@ def accept_socket(server: socket.socket) -> socket.socket:
         return _adopt(server.accept()[0])
 
 
+def take_over(sock: socket.socket) -> socket.socket:
+    """Keep a connection from whoever is about to close `sock`."""
+    with no_fork:
+        return _adopt(socket.socket(fileno=sock.detach()))
+
+
 def _adopt(sock: socket.socket) -> socket.socket:
     try:
         sock.setblocking(False)

@@ -23,7 +23,7 @@ typedef struct {
 #define SHMT_LIFE_BROKEN UINT32_C(0x3bad0bad)
 #define SHMT_LIFE_DIED UINT32_C(0x40000000) /* FUTEX_OWNER_DIED */
 
-/* `life` must lie in the first page of a segment. Returns 0 or an errno. */
+/* `life` must lie one page above private memory. Returns 0 or an errno. */
 int shmt_life_hold(shmt_life *life);
 /* Call before the segment is unmapped. A word that is still unmarked then reads as a death. */
 void shmt_life_release(shmt_life *life);

@@ -7,52 +7,23 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
-#include "copy.h"
-#include "parts.h"
-#include "ring_layout.h"
+#include "lane.h"
 #include "wait.h"
 
-#define RECORD_BYTES (64 * 1024)
-#define SPLIT_FROM_BYTES (3 * 1024)
 /* A message this large will not stay in the cache, so the reader does not put it there. */
 #define UNCACHED_FROM_BYTES (32 << 20)
-
-/* One end's private view of one ring. The sending and the receiving thread each have their own. */
-typedef struct {
-    alignas(SHMT_APART) char *memory;
-    uint64_t position;                        /* bytes ever passed */
-    uint64_t offset;                          /* position % capacity */
-    uint32_t number;                          /* of the next record */
-    uint32_t futex_ticket, socket_ticket;     /* how many we have issued */
-    uint32_t futex_answered, socket_answered; /* the peer's last ones that we answered */
-    shmt_patience patience;
-} lane;
 
 typedef struct {
     shmt_channel channel;
     shmt_segment segment;
     shmt_side *mine, *theirs;
-    uint64_t capacity, largest_record;
     atomic_bool corrupt, hung_up, armed;
 
     lane in, out;
-    uint64_t sent;          /* bytes of the unfinished message */
-    uint64_t committed;     /* where the last whole message ends */
-    uint64_t seen_consumed; /* the peer's counter, when last read */
-    uint64_t wanted;        /* the room that the blocked send needs */
-    shmt_copier copier;
+    uint64_t committed; /* where the last whole message ends */
+    uint64_t taken;
+    shmt_vigil vigil;
 } ring;
-
-static shmt_record *current_record(const lane *at) {
-    return (shmt_record *)(at->memory + at->offset);
-}
-
-static void advance(const ring *self, lane *at, uint64_t bytes) {
-    at->position += bytes;
-    at->offset += bytes;
-    if (at->offset == self->capacity) at->offset = 0;
-    at->number++;
-}
 
 /* Tells the peer too, so that it does not wait for an end that has given up. */
 static shmt_status give_up(ring *self) {
@@ -87,76 +58,41 @@ static inline void answer_requests(ring *self, lane *at, unsigned what) {
 
 /* Sending. */
 
-static bool fits(const ring *self) {
-    /* One slot stays free, for the zeroed tag. */
-    return self->out.position - self->seen_consumed + self->wanted + SHMT_SLOT <= self->capacity;
-}
-
 static bool has_room(ring *self) {
-    if (fits(self)) return true;
+    lane *out = &self->out;
+    if (fits_after(out, out->seen_consumed)) return true;
     uint64_t consumed = shmt_unscramble(atomic_load(&self->theirs->consumed));
-    if (consumed < self->seen_consumed || consumed > self->out.position)
+    if (consumed < out->seen_consumed || consumed > out->position)
         give_up(self);
     else
-        self->seen_consumed = consumed;
-    return fits(self);
+        out->seen_consumed = consumed;
+    return fits_after(out, out->seen_consumed);
 }
-
-static void write_record(ring *self, shmt_cursor *source, uint64_t payload, uint64_t length) {
-    lane *out = &self->out;
-    shmt_record *record = current_record(out);
-    uint64_t tag =
-        shmt_tag(out->number, self->sent ? SHMT_LATER_RECORD : SHMT_FIRST_RECORD, payload);
-
-    /* Stores take their cache lines from the reader one after another; these go together. */
-    shmt_prefetch_to_write((char *)record);
-    shmt_prefetch_to_write((char *)record + SHMT_SLOT);
-    advance(self, out, shmt_record_bytes(payload));
-    atomic_store_explicit(&current_record(out)->tag, 0, memory_order_relaxed);
-    for (uint64_t copied = 0; copied < payload;) {
-        shmt_part piece = shmt_cursor_take(source, payload - copied);
-        shmt_copy(&self->copier, record->payload + copied, piece.data, piece.length);
-        copied += piece.length;
-    }
-    atomic_store_explicit(&record->message_bytes, length, memory_order_relaxed);
-    atomic_store_explicit(&record->tag, tag, memory_order_release);
-    atomic_store(&self->mine->produced, shmt_scramble(out->position));
-    answer_requests(self, out, SHMT_DATA);
-}
-
-/* Several records to a message let the reader copy while the writer still does. */
-static uint64_t record_span(const ring *self, uint64_t length) {
-    uint64_t share = length < SPLIT_FROM_BYTES ? length : (length + 1) / 2;
-    return shmt_min(shmt_record_bytes(share), self->largest_record);
-}
-
-static uint64_t work_per_call(const ring *self) { return SHMT_WORK_PER_CALL + self->capacity; }
 
 static shmt_status ring_send(shmt_channel *channel, const shmt_part *parts, uint64_t length) {
     ring *self = (ring *)channel;
-    shmt_cursor source = {parts, self->sent};
-    uint64_t pause_at = self->sent + work_per_call(self);
+    lane *out = &self->out;
+    shmt_cursor source = {parts, out->sent};
+    uint64_t pause_at = out->sent + work_per_call(out);
     do {
         shmt_status status = peer_status(self);
         if (status != SHMT_OK) return status;
-        uint64_t span = shmt_min(record_span(self, length), self->capacity - self->out.offset);
-        uint64_t payload = shmt_min(length - self->sent, span - sizeof(shmt_record));
-        self->wanted = shmt_record_bytes(payload);
-        if (self->sent >= pause_at || !has_room(self)) return SHMT_AGAIN;
-        if (channel->commit != SHMT_COMMIT && payload == length - self->sent) {
+        uint64_t payload = plan_record(out, length);
+        if (out->sent >= pause_at || !has_room(self)) return SHMT_AGAIN;
+        if (channel->commit != SHMT_COMMIT && payload == length - out->sent) {
             channel->commit = SHMT_STOPPED_SHORT;
             return SHMT_AGAIN;
         }
-        write_record(self, &source, payload, length);
-        self->sent += payload;
+        write_record(out, self->mine, &source, payload, length);
+        answer_requests(self, out, SHMT_DATA);
         channel->bytes_out += payload;
-    } while (self->sent < length);
-    self->sent = 0;
-    self->committed = self->out.position;
+    } while (out->sent < length);
+    out->sent = 0;
+    self->committed = out->position;
     return SHMT_OK;
 }
 
-static void ring_abandon(shmt_channel *channel) { ((ring *)channel)->sent = 0; }
+static void ring_abandon(shmt_channel *channel) { ((ring *)channel)->out.sent = 0; }
 
 /* Receiving. */
 
@@ -169,6 +105,8 @@ static bool reader_is_stuck(ring *self) {
     uint64_t position = self->in.position;
     return (shmt_unscramble(atomic_load(&self->theirs->produced)) > position &&
             !current_tag(self)) ||
+           atomic_load_explicit(&self->mine->taken, memory_order_relaxed) !=
+               shmt_scramble(self->taken) ||
            atomic_load_explicit(&self->mine->consumed, memory_order_relaxed) !=
                shmt_scramble(position);
 }
@@ -205,7 +143,7 @@ static shmt_status ring_receive(shmt_channel *channel, char *buffer) {
     ring *self = (ring *)channel;
     lane *in = &self->in;
     uint64_t length = channel->incoming.length, *received = &channel->incoming.received;
-    uint64_t pause_at = *received + work_per_call(self);
+    uint64_t pause_at = *received + work_per_call(in);
     do {
         uint64_t tag;
         shmt_status status = *received >= pause_at ? SHMT_AGAIN : next_tag(self, &tag);
@@ -216,25 +154,31 @@ static shmt_status ring_receive(shmt_channel *channel, char *buffer) {
         if (!is_next(self, tag, *received ? SHMT_LATER_RECORD : SHMT_FIRST_RECORD) ||
             (!payload && length))
             return give_up(self);
-        if (payload > length - *received || bytes > self->capacity - in->offset)
-            return give_up(self);
+        if (payload > length - *received || bytes > in->capacity - in->offset) return give_up(self);
 
         if (length >= UNCACHED_FROM_BYTES)
             shmt_copy_past_cache(buffer + *received, current_record(in)->payload, payload);
         else if (payload)
             memcpy(buffer + *received, current_record(in)->payload, payload);
         *received += payload;
-        advance(self, in, bytes);
+        advance(in, bytes);
         atomic_store(&self->mine->consumed, shmt_scramble(in->position));
         answer_requests(self, in, SHMT_SPACE);
     } while (*received < length);
     return SHMT_OK;
 }
 
-/* Waiting. */
+static shmt_status receive_and_count(shmt_channel *channel, char *buffer) {
+    ring *self = (ring *)channel;
+    shmt_status status = ring_receive(channel, buffer);
+    if (status == SHMT_OK) {
+        atomic_store(&self->mine->taken, shmt_scramble(++self->taken));
+        answer_requests(self, &self->in, SHMT_SPACE);
+    }
+    return status;
+}
 
-/* Never zero, so that a ticket which was wiped can be told from one that was never issued. */
-static uint32_t next_ticket(uint32_t *issued) { return 2 * ++*issued + 1; }
+/* Waiting. */
 
 static bool has_record(void *self) {
     __builtin_prefetch((char *)current_record(&((ring *)self)->in) + SHMT_SLOT);
@@ -269,8 +213,9 @@ static bool ring_wait(shmt_channel *channel, unsigned interest, int64_t until, b
     lane *at = reading ? &self->in : &self->out;
     unsigned what = reading ? SHMT_DATA : SHMT_SPACE;
     shmt_condition can_go_on = reading ? can_read : can_write;
+    shmt_vigil *vigil = reading ? &self->vigil : &(shmt_vigil){0};
 
-    if (can_go_on(self) || (!idle && shmt_yield(&at->patience, can_go_on, self, until)))
+    if (can_go_on(self) || (!idle && shmt_keep_vigil(vigil, &at->patience, can_go_on, self, until)))
         return true;
 
     bool will_sleep = shmt_now() < until;
@@ -281,6 +226,7 @@ static bool ring_wait(shmt_channel *channel, unsigned interest, int64_t until, b
     if (can_go_on(self)) return true;
     int ending = shmt_sleep(&self->theirs->wakeups[what], seen, until);
     if (ending == ETIMEDOUT) look_for_hang_up(self);
+    shmt_review_vigil(vigil, ending != ETIMEDOUT);
     return ending != EINTR;
 }
 
@@ -325,43 +271,55 @@ static shmt_status ring_finish(shmt_channel *channel, bool last_try) {
 
 static void ring_release(shmt_channel *channel) { shmt_segment_unmap(&((ring *)channel)->segment); }
 
-static const shmt_link ring_link = {
-    .in_memory = true,
-    .send = ring_send,
-    .abandon = ring_abandon,
-    .begin_receiving = ring_begin_receiving,
-    .receive = ring_receive,
-    .ready = ring_ready,
-    .spin = ring_spin,
-    .wait = ring_wait,
-    .request_wakeup = ring_request_wakeup,
-    .peer_lost = ring_peer_lost,
-    .finish = ring_finish,
-    .release = ring_release,
-};
+#define RING_LINK(receiving_call)                                                                  \
+    {                                                                                              \
+        .in_memory = true, .send = ring_send, .abandon = ring_abandon,                             \
+        .begin_receiving = ring_begin_receiving, .receive = receiving_call, .ready = ring_ready,   \
+        .spin = ring_spin, .wait = ring_wait, .request_wakeup = ring_request_wakeup,               \
+        .peer_lost = ring_peer_lost, .finish = ring_finish, .release = ring_release,               \
+    }
 
-int shmt_ring_map(shmt_segment *segment, int descriptor, size_t size, unsigned side) {
-    if (size < SHMT_MIN_SEGMENT_BYTES || side > 1) return EINVAL;
-    size_t life_offset = offsetof(shmt_ring_header, sides) + side * sizeof(shmt_side);
-    return shmt_segment_map(segment, descriptor, size, life_offset);
+static const shmt_link pipe_link = RING_LINK(ring_receive),
+                       reader_link = RING_LINK(receive_and_count);
+
+int shmt_ring_map(shmt_segment *segment, int descriptor, size_t size, unsigned side,
+                  unsigned sides) {
+    size_t least =
+        sides ? shmt_header_bytes(sides) + SHMT_MIN_SHARED_BYTES : SHMT_MIN_SEGMENT_BYTES;
+    if (size < least || side >= (sides ? sides : 2)) return EINVAL;
+    return shmt_segment_map(segment, descriptor, size, shmt_header_bytes(side));
+}
+
+static ring *new_ring(shmt_segment *segment, unsigned mine, unsigned theirs) {
+    ring *self = aligned_alloc(alignof(ring), sizeof *self);
+    if (!self) return NULL;
+    shmt_side *sides = ((shmt_ring_header *)segment->base)->sides;
+    *self = (ring){.segment = *segment, .mine = &sides[mine], .theirs = &sides[theirs]};
+    segment->base = NULL;
+    return self;
 }
 
 shmt_channel *shmt_ring_open(shmt_segment *segment, int socket, uint64_t max_message_bytes) {
-    ring *self = aligned_alloc(alignof(ring), sizeof *self);
+    unsigned side = segment->life == &((shmt_ring_header *)segment->base)->sides[1].life;
+    ring *self = new_ring(segment, side, !side);
     if (!self) return NULL;
-    memset(self, 0, sizeof *self);
-    shmt_side *sides = ((shmt_ring_header *)segment->base)->sides;
-    unsigned side = segment->life == &sides[1].life;
-    char *rings = segment->base + SHMT_HEADER_BYTES;
+    char *rings = self->segment.base + SHMT_HEADER_BYTES;
+    uint64_t capacity = self->in.capacity = self->out.capacity =
+        shmt_ring_capacity(self->segment.size);
+    self->out.memory = rings + side * capacity;
+    self->in.memory = rings + !side * capacity;
+    shmt_channel_start(&self->channel, &pipe_link, socket, max_message_bytes);
+    return &self->channel;
+}
 
-    self->segment = *segment;
-    segment->base = NULL;
-    self->mine = &sides[side];
-    self->theirs = &sides[!side];
-    self->capacity = shmt_ring_capacity(self->segment.size);
-    self->largest_record = shmt_min(RECORD_BYTES, self->capacity / 4 / SHMT_SLOT * SHMT_SLOT);
-    self->out.memory = rings + side * self->capacity;
-    self->in.memory = rings + !side * self->capacity;
-    shmt_channel_start(&self->channel, &ring_link, socket, max_message_bytes);
+shmt_channel *shmt_ring_open_reader(shmt_segment *segment, unsigned side, unsigned sides,
+                                    int64_t longest_vigil, int socket, uint64_t max_message_bytes) {
+    ring *self = new_ring(segment, side, 0);
+    if (!self) return NULL;
+    /* `out` keeps no capacity, so a send would find no room. */
+    self->in.memory = self->segment.base + shmt_header_bytes(sides);
+    self->in.capacity = shmt_shared_capacity(self->segment.size, sides);
+    self->vigil.longest = longest_vigil;
+    shmt_channel_start(&self->channel, &reader_link, socket, max_message_bytes);
     return &self->channel;
 }

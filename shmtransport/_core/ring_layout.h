@@ -1,6 +1,7 @@
-/* The memory of a shared-memory pipe. Any change here needs a new protocol version.
+/* The shared memory of a pipe and of a queue. Any change here needs a new protocol version.
  *
- *     | header | ring written by side 0 | ring written by side 1 |
+ *     pipe:   | header | ring written by side 0 | ring written by side 1 |
+ *     queue:  | header | ring written by side 0, and read by all the other sides |
  *
  * Every word has one writer. Sizes are not in here: each end works them out from the size of its
  * own mapping, so nothing that the peer writes can move an access out of bounds.
@@ -31,21 +32,23 @@ typedef struct {
 
     alignas(SHMT_APART) _Atomic uint64_t produced; /* bytes ever written to this side's ring */
     alignas(SHMT_APART) _Atomic uint64_t consumed; /* bytes ever read from the other ring */
+    _Atomic uint64_t taken;                        /* whole messages; only a queue counts them */
 } shmt_side;
 
 typedef struct {
     alignas(SHMT_APART) char nonce[32]; /* written by the creator, checked before mapping */
-    shmt_side sides[2];
+    shmt_side sides[];
 } shmt_ring_header;
 
-/* The two counters are stored times an odd number, so that a scribble on even one bit gives a
+/* The counters are stored times an odd number, so that a scribble on even one bit gives a
  * value that is far out of range, and not one that lets the writer overrun the reader. */
 static inline uint64_t shmt_scramble(uint64_t count) { return count * 0x9e3779b97f4a7c15u; }
 static inline uint64_t shmt_unscramble(uint64_t stored) { return stored * 0xf1de83e19937733du; }
 
 #define SHMT_HEADER_BYTES 1024
 #define SHMT_MIN_SEGMENT_BYTES 4096
-_Static_assert(sizeof(shmt_ring_header) <= SHMT_HEADER_BYTES, "the header outgrew its room");
+_Static_assert(sizeof(shmt_ring_header) + 2 * sizeof(shmt_side) <= SHMT_HEADER_BYTES,
+               "the header outgrew its room");
 
 /* A message is one or more records. A record starts on a slot and never wraps.
  *
@@ -74,6 +77,17 @@ static inline uint64_t shmt_record_bytes(uint64_t payload_bytes) {
 
 static inline uint64_t shmt_ring_capacity(uint64_t segment_bytes) {
     return (segment_bytes - SHMT_HEADER_BYTES) / 2 / SHMT_APART * SHMT_APART;
+}
+
+static inline uint64_t shmt_header_bytes(unsigned sides) {
+    return sizeof(shmt_ring_header) + sides * sizeof(shmt_side);
+}
+
+#define SHMT_MIN_SHARED_BYTES 3072
+
+/* What is left for all to share, in a segment with any number of sides. */
+static inline uint64_t shmt_shared_capacity(uint64_t segment_bytes, unsigned sides) {
+    return (segment_bytes - shmt_header_bytes(sides)) / SHMT_APART * SHMT_APART;
 }
 
 #endif

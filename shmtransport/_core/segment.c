@@ -17,31 +17,34 @@ __attribute__((constructor)) static void handle_forks(void) {
 int shmt_segment_map(shmt_segment *segment, int descriptor, size_t size, size_t life_offset) {
     size_t page = (size_t)getpagesize();
     int access = PROT_READ | PROT_WRITE;
-    /* One private page comes first, for the life word's list entry. */
-    char *region = mmap(NULL, page + size, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    /* One private page comes first, for the life word's list entry. A word that lies beyond the
+     * segment's first page gets a second view of its own page, next to that one. */
+    size_t life_page = life_offset / page * page, lead = life_page ? 2 * page : page;
+    char *region = mmap(NULL, lead + size, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (region == MAP_FAILED) return errno;
 
-    char *base = region + page;
-    shmt_life *life = (shmt_life *)(base + life_offset);
-    int error;
-    if (mmap(base, size, access, MAP_SHARED | MAP_FIXED, descriptor, 0) == MAP_FAILED ||
-        madvise(region, page + size, MADV_DONTFORK))
+    char *base = region + lead;
+    shmt_life *life = (shmt_life *)(region + page + life_offset % page);
+    int error, shared = MAP_SHARED | MAP_FIXED;
+    if (mmap(base, size, access, shared, descriptor, 0) == MAP_FAILED ||
+        (life_page &&
+         mmap(region + page, page, access, shared, descriptor, (off_t)life_page) == MAP_FAILED) ||
+        madvise(region, lead + size, MADV_DONTFORK))
         error = errno;
     else
         error = shmt_life_hold(life);
 
     if (error)
-        munmap(region, page + size);
+        munmap(region, lead + size);
     else
-        *segment = (shmt_segment){base, size, life, generation};
+        *segment = (shmt_segment){base, size, life, generation, lead};
     return error;
 }
 
 void shmt_segment_unmap(shmt_segment *segment) {
     if (segment->base && segment->generation == generation) {
-        size_t page = (size_t)getpagesize();
         shmt_life_release(segment->life);
-        munmap(segment->base - page, page + segment->size);
+        munmap(segment->base - segment->lead, segment->lead + segment->size);
     }
     segment->base = NULL;
 }

@@ -12,6 +12,7 @@ typedef struct {
     size_t size;
     shmt_life *life;
     unsigned long generation;
+    size_t lead; /* what is mapped before `base` */
 } shmt_segment;
 
 /* Returns 0 or an errno. The descriptor stays the caller's. */

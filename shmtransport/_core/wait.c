@@ -35,11 +35,9 @@ static void learn_from_yield(shmt_patience *patience, int64_t took, int64_t now)
     }
 }
 
-bool shmt_yield(shmt_patience *patience, shmt_condition met, void *subject, int64_t until) {
-    int64_t now = shmt_now();
-    if (now < patience->no_yield_until) return false;
-    if (until > now + YIELD_TIME) until = now + YIELD_TIME;
-    while (now < until) {
+static bool yield_until(shmt_patience *patience, shmt_condition met, void *subject, int64_t now,
+                        int64_t until) {
+    while (now < until && now >= patience->no_yield_until) {
         int64_t before = now;
         sched_yield();
         now = shmt_now();
@@ -47,6 +45,20 @@ bool shmt_yield(shmt_patience *patience, shmt_condition met, void *subject, int6
         if (met(subject)) return true;
     }
     return false;
+}
+
+bool shmt_keep_vigil(shmt_vigil *vigil, shmt_patience *patience, shmt_condition met, void *subject,
+                     int64_t until) {
+    int64_t now = vigil->began = shmt_now(), span = vigil->pays ? vigil->longest : YIELD_TIME;
+    return yield_until(patience, met, subject, now, until < now + span ? until : now + span);
+}
+
+void shmt_review_vigil(shmt_vigil *vigil, bool woken) {
+    vigil->pays = woken && vigil->longest && shmt_now() - vigil->began < vigil->longest;
+}
+
+bool shmt_yield(shmt_patience *patience, shmt_condition met, void *subject, int64_t until) {
+    return shmt_keep_vigil(&(shmt_vigil){0}, patience, met, subject, until);
 }
 
 /* Not the private futex calls: those do not reach other processes. */

@@ -48,6 +48,19 @@ static inline bool shmt_spin(shmt_patience *patience, shmt_condition met, void *
 }
 
 bool shmt_yield(shmt_patience *, shmt_condition met, void *subject, int64_t until);
+
+/* Yielding through the gaps of steady traffic, which spares both ends the cost of a wake-up.
+ * It lasts up to `longest`, and only while that has been long enough. Starts as zeros. */
+typedef struct {
+    int64_t longest, began;
+    bool pays;
+} shmt_vigil;
+
+/* As `shmt_yield`. If it gives false, sleep, and then review it. */
+bool shmt_keep_vigil(shmt_vigil *, shmt_patience *, shmt_condition met, void *subject,
+                     int64_t until);
+void shmt_review_vigil(shmt_vigil *, bool woken);
+
 /* Returns 0 after a wake-up, or ETIMEDOUT, EINTR or EAGAIN. */
 int shmt_sleep(_Atomic uint32_t *word, uint32_t seen, int64_t until);
 void shmt_wake(_Atomic uint32_t *word);

@@ -2,14 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 
-from shmtransport._transports import shm, sockets
+from shmtransport._transports import offers, shm, sockets
 from shmtransport._transports.base import Link, Meeting
 
 Candidates = dict[str, Callable[[Meeting], Awaitable[Link]]]
 
 CANDIDATES: Candidates = {
-    "shm-memfd": shm.try_memfd,
-    "shm-posix": shm.try_posix,
+    **offers.candidates(shm.share),
     "uds": sockets.try_uds,
     "tcp": sockets.try_tcp,
 }

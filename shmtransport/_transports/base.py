@@ -35,6 +35,7 @@ class Link:
     description: str
     mapping: Mapping | None = None
     ring_bytes: int | None = None
+    vigil_seconds: float = 0.0  # the longest gap in steady traffic that a reader stays awake for
 
 
 async def hear(talk: Conversation, kind: str) -> Message:

@@ -104,11 +104,13 @@ def test_next_set_up_reclaims_orphans_and_nothing_else():
     source = """
         from shmtransport import _segments
         if os.fork() == 0:
-            with _segments.create_posix(8192, named=True):
+            with _segments.create_posix(8192) as orphan:
+                _segments.publish(orphan)
                 os.kill(os.getpid(), signal.SIGKILL)
         os.wait()
         open("/dev/shm/shmtransport-notes", "w").close()
-        with _segments.create_posix(8192, named=True) as live:
+        with _segments.create_posix(8192) as live:
+            _segments.publish(live)
             assert len(os.listdir("/dev/shm")) == 3
             pair("shm-memfd")
             print(set(os.listdir("/dev/shm")) == {live.name, "shmtransport-notes"})

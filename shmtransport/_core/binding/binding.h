@@ -29,6 +29,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     shmt_segment segment;
+    unsigned side, sides; /* `sides` is 0 for a pipe */
 } Mapping;
 
 typedef struct {
@@ -56,7 +57,7 @@ typedef struct Operation {
     { name, (PyCFunction)(void (*)(void))function, flags, doc }
 #define FAST (METH_FASTCALL | METH_KEYWORDS)
 
-extern PyType_Spec endpoint_spec, switchboard_spec;
+extern PyType_Spec endpoint_spec, fanout_spec, switchboard_spec;
 extern PyTypeObject *endpoint_type, *mapping_type, *block_type;
 
 /* blocking.c. Those that return an int give -1 with an exception set. */
@@ -66,6 +67,7 @@ int parse_timeout(PyObject *timeout, Deadline *);
 int64_t deadline_of(Deadline *, int64_t now);
 /* Raises what `Pipe._failure` makes of the problem. */
 int fail(Endpoint *, const char *problem, uint64_t amount);
+const char *problem_of(shmt_status); /* NULL if nothing has ended */
 int fail_with_status(Endpoint *, shmt_status);
 int check_open(Endpoint *);
 /* Returns a status, which is SHMT_AGAIN when the deadline has passed. */
@@ -75,6 +77,11 @@ static inline bool is_open(const Endpoint *self) { return self->channel && !self
 
 /* endpoint.c. Marks the endpoint closed, and waits for other threads to leave the channel. */
 shmt_channel *take_channel(Endpoint *);
+void endpoint_dealloc(Endpoint *);
+PyObject *endpoint_close(Endpoint *, PyObject *);
+PyObject *endpoint_abort(Endpoint *, PyObject *);
+PyObject *endpoint_counters(Endpoint *, PyObject *);
+PyObject *endpoint_progress(Endpoint *, PyObject *);
 
 /* send.c */
 PyObject *endpoint_send(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);

@@ -64,18 +64,22 @@ int fail(Endpoint *self, const char *problem, uint64_t amount) {
     return -1;
 }
 
-int fail_with_status(Endpoint *self, shmt_status status) {
-    static const char *const problems[] = {
+const char *problem_of(shmt_status status) {
+    static const char *const problems[SHMT_SYSTEM_ERROR + 1] = {
         [SHMT_PEER_CLOSED] = "peer-closed", [SHMT_PEER_DIED] = "peer-died",
         [SHMT_PEER_SILENT] = "peer-silent", [SHMT_CORRUPT] = "corrupt",
         [SHMT_FORKED] = "forked",
     };
+    return problems[status];
+}
+
+int fail_with_status(Endpoint *self, shmt_status status) {
     if (status == SHMT_SYSTEM_ERROR) {
         PyErr_SetFromErrno(PyExc_OSError);
         return -1;
     }
     self->told_of_end = true;
-    return fail(self, problems[status], 0);
+    return fail(self, problem_of(status), 0);
 }
 
 int check_open(Endpoint *self) {

@@ -7,12 +7,19 @@
 #include "../stream.h"
 #include "../wait.h"
 
+static shmt_channel *open_ring(Mapping *mapping, double vigil, int socket, uint64_t limit) {
+    if (!mapping->sides) return shmt_ring_open(&mapping->segment, socket, limit);
+    return shmt_ring_open_reader(&mapping->segment, mapping->side, mapping->sides,
+                                 (int64_t)(vigil * SHMT_SECOND), socket, limit);
+}
+
 static int endpoint_init(Endpoint *self, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
     PyObject *sock, *mapping;
     int tcp;
     unsigned long long limit;
-    if (!PyArg_ParseTuple(arguments, "OpOK", &sock, &tcp, &mapping, &limit)) return -1;
+    double vigil = 0;
+    if (!PyArg_ParseTuple(arguments, "OpOK|d", &sock, &tcp, &mapping, &limit, &vigil)) return -1;
     bool shared = PyObject_TypeCheck(mapping, mapping_type) && ((Mapping *)mapping)->segment.base;
     if (self->channel || (!shared && mapping != Py_None)) {
         PyErr_SetString(PyExc_TypeError, "pipes come from connect() and accept()");
@@ -22,7 +29,7 @@ static int endpoint_init(Endpoint *self, PyObject *arguments, PyObject *keywords
     if (!descriptor) return -1;
     int socket = (int)PyLong_AsLong(descriptor);
     Py_DECREF(descriptor);
-    self->channel = shared ? shmt_ring_open(&((Mapping *)mapping)->segment, socket, limit)
+    self->channel = shared ? open_ring((Mapping *)mapping, vigil, socket, limit)
                            : shmt_stream_open(socket, tcp, limit);
     if (self->channel) return 0;
     PyErr_SetFromErrno(PyExc_OSError);
@@ -30,7 +37,7 @@ static int endpoint_init(Endpoint *self, PyObject *arguments, PyObject *keywords
     return -1;
 }
 
-static void endpoint_dealloc(Endpoint *self) {
+void endpoint_dealloc(Endpoint *self) {
     if (self->channel) shmt_destroy(self->channel);
     Py_XDECREF(self->held);
     free_instance((PyObject *)self);
@@ -50,7 +57,7 @@ shmt_channel *take_channel(Endpoint *self) {
     return channel;
 }
 
-static PyObject *endpoint_close(Endpoint *self, PyObject *timeout) {
+PyObject *endpoint_close(Endpoint *self, PyObject *timeout) {
     Deadline deadline;
     if (parse_timeout(timeout, &deadline)) return NULL;
     if (!self->channel) Py_RETURN_NONE;
@@ -78,7 +85,7 @@ static PyObject *endpoint_close(Endpoint *self, PyObject *timeout) {
     return NULL;
 }
 
-static PyObject *endpoint_abort(Endpoint *self, PyObject *unused) {
+PyObject *endpoint_abort(Endpoint *self, PyObject *unused) {
     (void)unused;
     if (self->channel) shmt_destroy(take_channel(self));
     Py_RETURN_NONE;
@@ -96,14 +103,14 @@ static PyObject *endpoint_detach(Endpoint *self, PyObject *unused) {
     return address;
 }
 
-static PyObject *endpoint_counters(Endpoint *self, PyObject *unused) {
+PyObject *endpoint_counters(Endpoint *self, PyObject *unused) {
     (void)unused;
     typedef unsigned long long K;
     return Py_BuildValue("KKKK", (K)self->messages_sent, (K)self->bytes_sent,
                          (K)self->messages_received, (K)self->bytes_received);
 }
 
-static PyObject *endpoint_progress(Endpoint *self, PyObject *unused) {
+PyObject *endpoint_progress(Endpoint *self, PyObject *unused) {
     (void)unused;
     return check_open(self) ? NULL : PyLong_FromUnsignedLongLong(self->channel->bytes_out);
 }

@@ -13,20 +13,23 @@ void free_instance(PyObject *self) {
     Py_DECREF(type);
 }
 
-/* Mapping(descriptor, size, side): a ring segment that no pipe has taken over yet. */
+/* Mapping(descriptor, size, side, sides=0): a segment that nothing has taken over yet. */
 
 static PyObject *mapping_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
     int descriptor;
     unsigned long long size;
-    unsigned side;
-    if (!PyArg_ParseTuple(arguments, "iKI", &descriptor, &size, &side)) return NULL;
-    PyObject *self = PyType_GenericAlloc(type, 0);
-    if (self && (errno = shmt_ring_map(&((Mapping *)self)->segment, descriptor, size, side))) {
+    unsigned side, sides = 0;
+    if (!PyArg_ParseTuple(arguments, "iKI|I", &descriptor, &size, &side, &sides)) return NULL;
+    Mapping *self = (Mapping *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->side = side;
+    self->sides = sides;
+    if ((errno = shmt_ring_map(&self->segment, descriptor, size, side, sides))) {
         PyErr_SetFromErrno(PyExc_OSError);
         Py_CLEAR(self);
     }
-    return self;
+    return (PyObject *)self;
 }
 
 static PyObject *mapping_close(PyObject *self, PyObject *unused) {
@@ -108,8 +111,11 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *table = module ? PyLong_FromVoidPtr((void *)&shmt_api_table) : NULL;
     if (!table || PyModule_AddObjectRef(module, "API_ADDRESS", table) ||
         PyModule_AddIntConstant(module, "HEADER_BYTES", SHMT_HEADER_BYTES) ||
+        PyModule_AddIntConstant(module, "NONCE_BYTES", sizeof(shmt_ring_header)) ||
+        PyModule_AddIntConstant(module, "SIDE_BYTES", sizeof(shmt_side)) ||
+        PyModule_AddIntConstant(module, "MIN_SHARED_BYTES", SHMT_MIN_SHARED_BYTES) ||
         PyModule_AddIntConstant(module, "SILENCE_SECONDS", SHMT_SILENCE_SECONDS) ||
-        !(endpoint_type = add_type(module, &endpoint_spec)) ||
+        !(endpoint_type = add_type(module, &endpoint_spec)) || !add_type(module, &fanout_spec) ||
         !add_type(module, &switchboard_spec) || !(mapping_type = add_type(module, &mapping_spec)) ||
         !(block_type = add_type(module, &block_spec)))
         Py_CLEAR(module);

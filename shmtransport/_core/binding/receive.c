@@ -131,7 +131,9 @@ PyObject *endpoint_recv(Endpoint *self, PyObject *const *arguments, Py_ssize_t c
 PyObject *endpoint_recv_block(Endpoint *self, PyObject *const *arguments, Py_ssize_t count,
                               PyObject *keywords) {
     PyObject *message = endpoint_recv(self, arguments, count, keywords);
-    return message ? block_from_bytes(message) : NULL;
+    /* Only an object with arrays in it starts with a NUL. */
+    bool has_arrays = message && PyBytes_Size(message) && !*PyBytes_AsString(message);
+    return has_arrays ? block_from_bytes(message) : message;
 }
 
 static PyObject *receive_into(Endpoint *self, const Py_buffer *target, Deadline *deadline) {

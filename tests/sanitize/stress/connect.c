@@ -36,7 +36,7 @@ static void map_both_sides(shmt_segment segments[2], size_t bytes) {
     int memory = memfd_create("stress", 0);
     REQUIRE(!ftruncate(memory, (off_t)bytes), "%m");
     for (unsigned side = 0; side < 2; side++) {
-        int error = shmt_ring_map(&segments[side], memory, bytes, side);
+        int error = shmt_ring_map(&segments[side], memory, bytes, side, 0);
         REQUIRE(!error, "%s", strerror(error));
     }
     close(memory);

@@ -1,0 +1,112 @@
+/* Fanout: the endpoint that writes to a ring with several readers. */
+#include "binding.h"
+
+#include "../fanout.h"
+
+#define MOST_PARTS 4
+
+static int fanout_init(Endpoint *self, PyObject *arguments, PyObject *keywords) {
+    (void)keywords;
+    Mapping *mapping;
+    unsigned long long limit;
+    if (!PyArg_ParseTuple(arguments, "O!K", mapping_type, &mapping, &limit)) return -1;
+    if (self->channel || !mapping->segment.base || !mapping->sides || mapping->side) {
+        PyErr_SetString(PyExc_TypeError, "a fanout needs a new mapping of side 0");
+        return -1;
+    }
+    if ((self->channel = shmt_fanout_open(&mapping->segment, mapping->sides, limit))) return 0;
+    PyErr_NoMemory();
+    return -1;
+}
+
+static PyObject *fanout_seat(Endpoint *self, PyObject *arguments) {
+    unsigned side;
+    if (!PyArg_ParseTuple(arguments, "I", &side) || check_open(self)) return NULL;
+    if (shmt_fanout_seat(self->channel, side)) Py_RETURN_NONE;
+    return PyErr_Format(PyExc_ValueError, "side %u cannot be seated", side);
+}
+
+static PyObject *fanout_send_at_once(Endpoint *self, PyObject *const *arguments, Py_ssize_t count) {
+    if (count != 2) return PyErr_Format(PyExc_TypeError, "two arguments are needed");
+    Py_ssize_t part_count = PyTuple_Size(arguments[0]);
+    uint64_t most_unread = PyLong_AsUnsignedLongLong(arguments[1]), length = 0;
+    if (PyErr_Occurred()) return NULL;
+    if (part_count > MOST_PARTS || !is_open(self) || self->sending) Py_RETURN_FALSE;
+
+    shmt_part parts[MOST_PARTS];
+    for (Py_ssize_t index = 0; index < part_count; index++) {
+        PyObject *part = PyTuple_GetItem(arguments[0], index);
+        if (!PyBytes_CheckExact(part)) Py_RETURN_FALSE;
+        parts[index] = (shmt_part){PyBytes_AsString(part), (size_t)PyBytes_Size(part)};
+        length += parts[index].length;
+    }
+    shmt_channel *channel = self->channel;
+    shmt_status status = shmt_fanout_await(channel, most_unread, length);
+    if (status == SHMT_AGAIN && channel->link->spin(channel, SHMT_WRITABLE))
+        status = shmt_fanout_await(channel, most_unread, length);
+    if (status != SHMT_OK || shmt_send(channel, parts, (size_t)part_count) != SHMT_OK)
+        Py_RETURN_FALSE;
+    self->messages_sent++;
+    self->bytes_sent += length;
+    Py_RETURN_TRUE;
+}
+
+static shmt_status await_step(shmt_channel *channel, Operation *operation) {
+    return shmt_fanout_await(channel, operation->length, SHMT_NO_MESSAGE);
+}
+
+static PyObject *fanout_await_readers(Endpoint *self, PyObject *arguments) {
+    unsigned long long most_unread;
+    PyObject *timeout;
+    Deadline deadline;
+    if (!PyArg_ParseTuple(arguments, "KO", &most_unread, &timeout) ||
+        parse_timeout(timeout, &deadline) || check_open(self) ||
+        (self->sending && fail(self, "busy-sending", 0)))
+        return NULL;
+    Operation operation = {await_step, SHMT_WRITABLE, true, .length = most_unread};
+    self->sending = true;
+    int status = run_operation(self, &operation, &deadline);
+    self->sending = false;
+    return status < 0 ? NULL : PyBool_FromLong(status == SHMT_OK);
+}
+
+static PyObject *fanout_survey(Endpoint *self, PyObject *unused) {
+    (void)unused;
+    PyObject *found = check_open(self) ? NULL : PyList_New(0);
+    shmt_status status;
+    uint64_t unread;
+    /* An allocation may run a finalizer that closes this. */
+    for (unsigned seat = 0;
+         found && is_open(self) && shmt_fanout_survey(self->channel, seat, &status, &unread);
+         seat++) {
+        PyObject *entry = Py_BuildValue("zK", problem_of(status), (unsigned long long)unread);
+        if (!entry || PyList_Append(found, entry)) Py_CLEAR(found);
+        Py_XDECREF(entry);
+    }
+    return found;
+}
+
+static PyMethodDef methods[] = {
+    METHOD("_seat", fanout_seat, METH_VARARGS, NULL),
+    METHOD("_send_at_once", fanout_send_at_once, METH_FASTCALL, NULL),
+    METHOD("_await_readers", fanout_await_readers, METH_VARARGS, NULL),
+    METHOD("_survey", fanout_survey, METH_NOARGS, NULL),
+    /* It has nothing to receive, so it takes only these from an endpoint. */
+    METHOD("_offer", endpoint_offer, FAST, NULL),
+    METHOD("_progress", endpoint_progress, METH_NOARGS, NULL),
+    METHOD("_counters", endpoint_counters, METH_NOARGS, NULL),
+    METHOD("_close", endpoint_close, METH_O, NULL),
+    METHOD("_abort", endpoint_abort, METH_NOARGS, NULL),
+    {0},
+};
+
+PyType_Spec fanout_spec = {
+    .name = "shmtransport._native.Fanout",
+    .basicsize = sizeof(Endpoint),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .slots = (PyType_Slot[]){{Py_tp_new, PyType_GenericNew},
+                             {Py_tp_init, fanout_init},
+                             {Py_tp_dealloc, endpoint_dealloc},
+                             {Py_tp_methods, methods},
+                             {0}},
+};

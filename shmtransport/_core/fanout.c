@@ -1,0 +1,231 @@
+#include "fanout.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "lane.h"
+#include "wait.h"
+
+typedef struct {
+    shmt_side *side;
+    uint64_t consumed, taken; /* its counters, when last read */
+    uint32_t answered;
+} reader;
+
+typedef struct {
+    shmt_channel channel;
+    shmt_segment segment;
+    shmt_side *mine;
+    unsigned sides, count;
+    reader *readers;
+    atomic_bool corrupt;
+    _Atomic uint64_t messages;
+
+    lane out;
+    uint64_t wanted_taken; /* the messages that each reader has to take before the wait ends */
+    uint64_t seen_taken;   /* the slowest reader's, when last read */
+    bool minds_losses;     /* whether a reader's going ends the wait too */
+    reader *laggard;
+} fanout;
+
+/* Passing over a reader that may still be reading would let it copy a record that is changing. */
+static shmt_status give_up(fanout *self) {
+    atomic_store(&self->corrupt, true);
+    atomic_store(&self->mine->life.word, SHMT_LIFE_BROKEN);
+    return SHMT_CORRUPT;
+}
+
+static bool is_corrupt(fanout *self) {
+    return atomic_load_explicit(&self->corrupt, memory_order_relaxed);
+}
+
+static shmt_status status_of(fanout *self, const reader *each) {
+    shmt_status status = shmt_life_probe(&each->side->life);
+    return status == SHMT_CORRUPT || is_corrupt(self) ? give_up(self) : status;
+}
+
+static shmt_status first_loss(fanout *self) {
+    shmt_status status = SHMT_OK;
+    for (unsigned seat = 0; seat < self->count && status == SHMT_OK; seat++)
+        status = status_of(self, &self->readers[seat]);
+    return status;
+}
+
+static bool is_far_enough(const fanout *self, uint64_t consumed, uint64_t taken) {
+    return fits_after(&self->out, consumed) && taken >= self->wanted_taken;
+}
+
+static void read_counters(fanout *self, reader *each) {
+    uint64_t taken = shmt_unscramble(atomic_load(&each->side->taken));
+    uint64_t consumed = shmt_unscramble(atomic_load(&each->side->consumed));
+    if (consumed < each->consumed || consumed > self->out.position || taken < each->taken ||
+        taken > atomic_load_explicit(&self->messages, memory_order_relaxed)) {
+        give_up(self);
+    } else {
+        each->consumed = consumed;
+        each->taken = taken;
+    }
+}
+
+static bool has_room(fanout *self) {
+    if (is_far_enough(self, self->out.seen_consumed, self->seen_taken)) return true;
+    uint64_t consumed = self->out.position, taken = atomic_load(&self->messages);
+    for (reader *each = self->readers; each < self->readers + self->count; each++) {
+        if (status_of(self, each) != SHMT_OK) continue;
+        if (!is_far_enough(self, each->consumed, each->taken)) read_counters(self, each);
+        if (!is_far_enough(self, each->consumed, each->taken)) {
+            self->laggard = each;
+            return false;
+        }
+        consumed = shmt_min(consumed, each->consumed);
+        taken = shmt_min(taken, each->taken);
+    }
+    if (is_corrupt(self)) return false;
+    self->out.seen_consumed = consumed;
+    self->seen_taken = taken;
+    return true;
+}
+
+/* They all sleep on one word, so one system call serves any number. */
+static void wake_readers(fanout *self) {
+    bool asked = false;
+    for (reader *each = self->readers; each < self->readers + self->count; each++) {
+        uint32_t ticket = atomic_load(&each->side->requests[SHMT_DATA].futex_ticket);
+        asked |= ticket != each->answered;
+        each->answered = ticket;
+    }
+    if (asked) shmt_wake(&self->mine->wakeups[SHMT_DATA]);
+}
+
+static shmt_status fanout_send(shmt_channel *channel, const shmt_part *parts, uint64_t length) {
+    fanout *self = (fanout *)channel;
+    lane *out = &self->out;
+    shmt_cursor source = {parts, out->sent};
+    uint64_t pause_at = out->sent + work_per_call(out);
+    self->wanted_taken = 0;
+    self->minds_losses = false;
+    do {
+        if (is_corrupt(self)) return SHMT_CORRUPT;
+        uint64_t payload = plan_record(out, length);
+        if (out->sent >= pause_at || !has_room(self)) return SHMT_AGAIN;
+        if (payload == length - out->sent) /* first, so that no reader seems to be ahead of it */
+            atomic_store_explicit(&self->messages, self->messages + 1, memory_order_relaxed);
+        write_record(out, self->mine, &source, payload, length);
+        channel->bytes_out += payload;
+        wake_readers(self);
+    } while (out->sent < length);
+    out->sent = 0;
+    return SHMT_OK;
+}
+
+static void fanout_abandon(shmt_channel *channel) { ((fanout *)channel)->out.sent = 0; }
+
+shmt_status shmt_fanout_await(shmt_channel *channel, uint64_t most_unread, uint64_t length) {
+    if (channel->forked) return SHMT_FORKED;
+    fanout *self = (fanout *)channel;
+    shmt_status status = first_loss(self);
+    if (status != SHMT_OK) return status;
+    self->out.wanted = 0;
+    if (length != SHMT_NO_MESSAGE) {
+        if (length > 2 * largest_record(&self->out)) return SHMT_TOO_LARGE;
+        self->out.wanted = length + 8 * SHMT_SLOT; /* four records at most, each with padding */
+    }
+    uint64_t messages = atomic_load_explicit(&self->messages, memory_order_relaxed);
+    self->wanted_taken = messages > most_unread + 1 ? messages - most_unread : 0;
+    self->minds_losses = true;
+    return has_room(self) ? SHMT_OK : SHMT_AGAIN;
+}
+
+bool shmt_fanout_survey(shmt_channel *channel, unsigned seat, shmt_status *status,
+                        uint64_t *unread) {
+    fanout *self = (fanout *)channel;
+    if (seat >= self->count) return false;
+    *status = status_of(self, &self->readers[seat]);
+    uint64_t taken = shmt_unscramble(atomic_load(&self->readers[seat].side->taken));
+    uint64_t messages = atomic_load(&self->messages);
+    if (taken > messages) *status = give_up(self);
+    if (!taken) taken = 1;
+    *unread = messages - shmt_min(taken, messages);
+    return true;
+}
+
+static bool can_write(void *subject) {
+    fanout *self = subject;
+    return has_room(self) || is_corrupt(self) ||
+           (self->minds_losses && first_loss(self) != SHMT_OK);
+}
+
+static bool fanout_ready(shmt_channel *channel, unsigned interest) {
+    return interest == SHMT_WRITABLE && can_write(channel);
+}
+
+static bool fanout_spin(shmt_channel *channel, unsigned interest) {
+    (void)interest;
+    return shmt_spin(&((fanout *)channel)->out.patience, can_write, channel);
+}
+
+static bool fanout_wait(shmt_channel *channel, unsigned interest, int64_t until, bool idle) {
+    (void)interest;
+    fanout *self = (fanout *)channel;
+    if (can_write(self) || (!idle && shmt_yield(&self->out.patience, can_write, self, until)))
+        return true;
+    reader *laggard = self->laggard;
+    _Atomic uint32_t *word = &laggard->side->wakeups[SHMT_SPACE];
+    uint32_t seen = atomic_load(word);
+    if (shmt_now() < until)
+        atomic_store(&self->mine->requests[SHMT_SPACE].futex_ticket,
+                     next_ticket(&self->out.futex_ticket));
+    if (can_write(self) || self->laggard != laggard) return true;
+    return shmt_sleep(word, seen, until) != EINTR;
+}
+
+static shmt_status fanout_finish(shmt_channel *channel, bool last_try) {
+    (void)last_try; /* what is in the ring outlives us */
+    fanout *self = (fanout *)channel;
+    if (!is_corrupt(self)) atomic_store(&self->mine->life.word, SHMT_LIFE_CLOSED);
+    wake_readers(self);
+    return SHMT_OK;
+}
+
+static void fanout_release(shmt_channel *channel) {
+    shmt_segment_unmap(&((fanout *)channel)->segment);
+    free(((fanout *)channel)->readers);
+}
+
+static const shmt_link fanout_link = {
+    .in_memory = true,
+    .send = fanout_send,
+    .abandon = fanout_abandon,
+    .ready = fanout_ready,
+    .spin = fanout_spin,
+    .wait = fanout_wait,
+    .finish = fanout_finish,
+    .release = fanout_release,
+};
+
+bool shmt_fanout_seat(shmt_channel *channel, unsigned side) {
+    fanout *self = (fanout *)channel;
+    if (!side || side >= self->sides || self->count + 1 >= self->sides || self->out.position)
+        return false;
+    self->readers[self->count++] = (reader){.side = self->mine + side};
+    return true;
+}
+
+shmt_channel *shmt_fanout_open(shmt_segment *segment, unsigned sides, uint64_t max_message_bytes) {
+    fanout *self = aligned_alloc(alignof(fanout), sizeof *self);
+    reader *readers = calloc(sides, sizeof *readers);
+    if (!self || !readers) {
+        free(self);
+        free(readers);
+        return NULL;
+    }
+    *self = (fanout){.segment = *segment,
+                     .mine = ((shmt_ring_header *)segment->base)->sides,
+                     .sides = sides,
+                     .readers = readers};
+    self->out.memory = segment->base + shmt_header_bytes(sides);
+    self->out.capacity = shmt_shared_capacity(segment->size, sides);
+    segment->base = NULL;
+    shmt_channel_start(&self->channel, &fanout_link, -1, max_message_bytes);
+    return &self->channel;
+}

@@ -1,0 +1,89 @@
+/* One party's private view of one ring, and how records are laid into it. */
+#ifndef SHMT_LANE_H
+#define SHMT_LANE_H
+
+#include "channel.h"
+#include "copy.h"
+#include "parts.h"
+#include "ring_layout.h"
+
+#define RECORD_BYTES (64 * 1024)
+#define SPLIT_FROM_BYTES (3 * 1024)
+
+/* The sending and the receiving thread each have their own. */
+typedef struct {
+    alignas(SHMT_APART) char *memory;
+    uint64_t capacity;
+    uint64_t position;                        /* bytes ever passed */
+    uint64_t offset;                          /* position % capacity */
+    uint32_t number;                          /* of the next record */
+    uint32_t futex_ticket, socket_ticket;     /* how many we have issued */
+    uint32_t futex_answered, socket_answered; /* the peer's last ones that we answered */
+    shmt_patience patience;
+
+    /* A writer's. */
+    uint64_t sent;          /* bytes of the unfinished message */
+    uint64_t wanted;        /* the room that the blocked send needs */
+    uint64_t seen_consumed; /* the slowest reader's counter, when last read */
+    shmt_copier copier;
+} lane;
+
+static inline shmt_record *current_record(const lane *at) {
+    return (shmt_record *)(at->memory + at->offset);
+}
+
+static inline void advance(lane *at, uint64_t bytes) {
+    at->position += bytes;
+    at->offset += bytes;
+    if (at->offset == at->capacity) at->offset = 0;
+    at->number++;
+}
+
+/* Never zero, so that a ticket which was wiped can be told from one that was never issued. */
+static inline uint32_t next_ticket(uint32_t *issued) { return 2 * ++*issued + 1; }
+
+static inline uint64_t work_per_call(const lane *at) { return SHMT_WORK_PER_CALL + at->capacity; }
+
+static inline uint64_t largest_record(const lane *at) {
+    return shmt_min(RECORD_BYTES, at->capacity / 4 / SHMT_SLOT * SHMT_SLOT);
+}
+
+static inline bool fits_after(const lane *out, uint64_t consumed) {
+    /* One slot stays free, for the zeroed tag. */
+    return out->position - consumed + out->wanted + SHMT_SLOT <= out->capacity;
+}
+
+/* Returns the next record's payload, and notes the room that it takes. */
+static inline uint64_t plan_record(lane *out, uint64_t length) {
+    /* Several records to a message let the reader copy while the writer still does. */
+    uint64_t share = length < SPLIT_FROM_BYTES ? length : (length + 1) / 2;
+    uint64_t span = shmt_min(shmt_record_bytes(share), largest_record(out));
+    span = shmt_min(span, out->capacity - out->offset);
+    uint64_t payload = shmt_min(length - out->sent, span - sizeof(shmt_record));
+    out->wanted = shmt_record_bytes(payload);
+    return payload;
+}
+
+static inline void write_record(lane *out, shmt_side *mine, shmt_cursor *source, uint64_t payload,
+                                uint64_t length) {
+    shmt_record *record = current_record(out);
+    uint64_t tag =
+        shmt_tag(out->number, out->sent ? SHMT_LATER_RECORD : SHMT_FIRST_RECORD, payload);
+
+    /* Stores take their cache lines from the reader one after another; these go together. */
+    shmt_prefetch_to_write((char *)record);
+    shmt_prefetch_to_write((char *)record + SHMT_SLOT);
+    advance(out, shmt_record_bytes(payload));
+    atomic_store_explicit(&current_record(out)->tag, 0, memory_order_relaxed);
+    for (uint64_t copied = 0; copied < payload;) {
+        shmt_part piece = shmt_cursor_take(source, payload - copied);
+        shmt_copy(&out->copier, record->payload + copied, piece.data, piece.length);
+        copied += piece.length;
+    }
+    atomic_store_explicit(&record->message_bytes, length, memory_order_relaxed);
+    atomic_store_explicit(&record->tag, tag, memory_order_release);
+    atomic_store(&mine->produced, shmt_scramble(out->position));
+    out->sent += payload;
+}
+
+#endif

@@ -1,0 +1,175 @@
+"""Messages that some outlet has not taken yet, and the threads that go on sending them."""
+
+import collections
+import contextlib
+import functools
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from shmtransport._errors import TransportError
+from shmtransport._objects import Parts
+from shmtransport._options import Deadline
+from shmtransport._queue.outlets import Outlet, RingOutlet
+from shmtransport._threads import Thread
+
+# Readers that take nothing for this long are not reading, so the rest is kept for later.
+_STALL_SECONDS = 0.002
+_PUMP_SECONDS = 0.25
+
+
+@dataclass
+class _Message:
+    number: int
+    parts: Parts
+    start: int  # in a running count of bytes
+    end: int
+
+
+def _own(parts: Parts) -> Parts:
+    return tuple(map(bytes, parts))  # this leaves `bytes` as they are
+
+
+class Backlog:
+    """Once added, a message reaches every outlet that stays whole, wherever Ctrl-C lands.
+
+    Message 0 is empty, and tells the readers that all have joined.
+    """
+
+    def __init__(self, fail: Callable[[Exception], None]) -> None:
+        self.lock = threading.RLock()  # not a Condition, which Ctrl-C can leave locked
+        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._fail = fail
+        self._outlets: Sequence[Outlet] | None = None
+        self._messages = collections.deque([_Message(0, (), 0, 0)])
+
+    def __bool__(self) -> bool:
+        return bool(self._messages)
+
+    def size(self) -> int:
+        with self.lock:
+            return self._messages[-1].end - self._messages[0].start if self._messages else 0
+
+    def waiting(self, outlet: Outlet | None = None) -> int:
+        """How many of the user's messages that outlet, or the slowest, has still to send."""
+        with self.lock:
+            if not self._messages:
+                return 0
+            first = outlet.sent if outlet else self._messages[0].number
+            return self._messages[-1].number + 1 - max(first, 1)
+
+    def await_change(self, seconds: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._news.get(timeout=seconds)
+
+    def open(self, outlets: Sequence[Outlet]) -> None:
+        with self.lock:
+            for outlet in outlets:
+                self._offer(outlet, (), 0)
+            self._outlets = outlets
+            self._hand_over()
+
+    def add(self, parts: Parts, size: int, deadline: Deadline) -> None:
+        """Send straight from the caller's memory for as long as the readers keep taking it."""
+        try:
+            for outlet in self._append(parts, size):
+                self._stream(outlet, parts, deadline)
+            self._hand_over()
+        except BaseException:
+            self._hand_over()
+            raise
+
+    def _append(self, parts: Parts, size: int) -> list[Outlet]:
+        """Return the outlets that no thread is serving."""
+        with self.lock:
+            whole = self._whole()
+            idle = [outlet for outlet in whole if not outlet.pump]
+            if self._messages or len(idle) < len(whole):  # a pump may get to it at any time
+                parts = _own(parts)
+            if self._messages:
+                last = self._messages[-1]
+                self._messages.append(_Message(last.number + 1, parts, last.end, last.end + size))
+            elif whole:
+                self._messages.append(_Message(whole[0].sent, parts, 0, size))
+            return idle
+
+    def _whole(self) -> list[Outlet]:
+        return [outlet for outlet in self._outlets or () if not outlet.broken]
+
+    def _stream(self, outlet: Outlet, parts: Parts, deadline: Deadline) -> None:
+        progress = outlet.end._progress()
+        while not self._offer(outlet, parts, deadline.left(at_most=_STALL_SECONDS)):
+            before, progress = progress, outlet.end._progress()
+            if progress == before or deadline.passed:
+                return
+
+    def _offer(self, outlet: Outlet, parts: Parts, seconds: float) -> bool:
+        """Return whether the outlet is done with the message, one way or the other."""
+        try:
+            return outlet.end._offer(parts, seconds)
+        except TransportError as error:
+            outlet.broken = True
+            self._fail(error)
+            return True
+
+    def _cut_off(self, outlet: Outlet, error: Exception) -> None:
+        outlet.broken = True
+        outlet.end._abort()
+        self._fail(error)
+
+    def _trim(self) -> None:
+        if self._outlets is not None:
+            whole, messages = self._whole(), self._messages
+            while messages and all(outlet.sent > messages[0].number for outlet in whole):
+                messages.popleft()
+        if self._news.empty():
+            self._news.put(None)
+
+    def _hand_over(self) -> None:
+        """See that whatever is still owed is in our own memory, and on its way."""
+        with self.lock:
+            self._trim()
+            if not self._messages:
+                return
+            last = self._messages[-1]
+            behind = [each for each in self._whole() if each.sent <= last.number and not each.pump]
+            try:
+                last.parts = _own(last.parts)
+                while behind:
+                    self._start_pump(behind[-1])
+                    behind.pop()
+            except (MemoryError, OSError) as error:
+                for outlet in behind:
+                    self._cut_off(outlet, TransportError(f"a message was cut short: {error!r}"))
+                self._trim()
+                raise
+
+    def _start_pump(self, outlet: Outlet) -> None:
+        try:
+            outlet.pump = token = object()
+            Thread(functools.partial(self._pump, outlet, token))
+        except BaseException:
+            outlet.pump = None  # if the thread did start, it now stops
+            raise
+
+    def _pump(self, outlet: Outlet, token: object) -> None:
+        try:
+            while message := self._next(outlet, token):
+                while not self._offer(outlet, message.parts, _PUMP_SECONDS):
+                    if isinstance(outlet, RingOutlet):
+                        outlet.look_for_hang_ups()
+        except Exception as error:
+            self._cut_off(outlet, error)
+            self._next(outlet, token)
+
+    def _next(self, outlet: Outlet, token: object) -> _Message | None:
+        with self.lock:
+            if outlet.pump is not token:
+                return None
+            self._trim()
+            messages = self._messages
+            if messages and not outlet.broken and outlet.sent <= messages[-1].number:
+                return messages[outlet.sent - messages[0].number]
+            outlet.pump = None
+            return None

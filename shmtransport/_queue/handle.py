@@ -1,0 +1,36 @@
+"""What a reader needs to join a queue, and what is reported of it once it has."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shmtransport._selection import Selection
+from shmtransport._transports.common import Plan
+
+
+@dataclass
+class Handle:
+    """From `export_handle`. It holds the queue's key: whoever has it can join.
+
+    Pickles name this class and its fields, so they are part of the wire format.
+    """
+
+    local_reader_ranks: list[int]
+    _address: str
+    _authkey: bytes = field(repr=False)
+    _ring_bytes: int
+    _writer_rank: int | None = None
+
+
+class Reader(NamedTuple):
+    rank: int
+    transport: str
+    selection: Selection
+
+
+def plan_of(handle: Handle) -> Plan:
+    return Plan("one shared ring", 1 + len(handle.local_reader_ranks), handle._ring_bytes)
+
+
+def side_of(handle: Handle, rank: int) -> int | None:
+    ranks = handle.local_reader_ranks
+    return 1 + ranks.index(rank) if rank in ranks else None

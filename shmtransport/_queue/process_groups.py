@@ -1,0 +1,52 @@
+"""Forming a queue among the ranks of a torch process group, or of vLLM's stateless one."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from shmtransport._errors import TransportError
+
+
+class Ranks:
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._stateless = hasattr(group, "all_gather_obj")
+        # Whoever has a process group has loaded torch.
+        self._dist: Any = sys.modules.get("torch.distributed")
+        if self._stateless:
+            self.rank, self.size = group.rank, group.world_size
+        elif self._dist and (group is None or isinstance(group, self._dist.ProcessGroup)):
+            self.rank, self.size = self._dist.get_rank(group), self._dist.get_world_size(group)
+        else:
+            raise TypeError(f"pg must be a process group that this rank is in, not {group!r}")
+
+    def index_of(self, global_rank: int) -> int:
+        if self._stateless or self._group is None:
+            return global_rank
+        return int(self._dist.get_group_rank(self._group, global_rank))
+
+    def gather(self, mine: object) -> list[Any]:
+        if self._stateless:
+            return list(self._group.all_gather_obj(mine))
+        everyone = [None] * self.size
+        self._dist.all_gather_object(everyone, mine, group=self._group)
+        return everyone
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[list[Any]]:
+        """Run a step on every rank; if it fails on one, it raises on all, and none is left waiting.
+
+        Put this rank's result in the list, which then holds every rank's.
+        """
+        results: list[Any] = [None]
+        try:
+            yield results
+        except Exception as error:
+            self.gather((None, f"{type(error).__name__}: {error}"))
+            raise
+        outcomes = self.gather((results[0], ""))
+        for rank, (_, trouble) in enumerate(outcomes):
+            if trouble:
+                raise TransportError(f"rank {rank} could not set the queue up: {trouble}")
+        results[:] = [result for result, _ in outcomes]

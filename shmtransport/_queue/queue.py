@@ -1,0 +1,285 @@
+"""`MessageQueue`: the calls of vLLM's class of that name."""
+
+import contextlib
+import operator
+import os
+import secrets
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sized
+from typing import Any, NoReturn, Self
+
+from shmtransport import _interfaces
+from shmtransport._address import Address, TcpAddress, parse_address
+from shmtransport._objects import load
+from shmtransport._options import Deadline, make_options
+from shmtransport._queue import reader
+from shmtransport._queue.failures import QueuePipe, failure
+from shmtransport._queue.handle import Handle, Reader
+from shmtransport._queue.process_groups import Ranks
+from shmtransport._queue.writer import Writer
+from shmtransport._server_socket import ServerSocket
+
+MOST_RING_BYTES = 4 << 20
+_MOST_READERS = 1 << 16
+_READY_SECONDS = 1800.0
+_SHUTDOWN_SECONDS = 30.0
+
+
+class MessageQueue:
+    """Objects from one writer to every reader, once each and in order.
+
+    The constructor makes the writer's end. `max_chunks` messages may be unread at a time.
+    """
+
+    _writer: Writer | None = None
+    _pipe: QueuePipe | None = None
+    _reading: QueuePipe | None = None  # the same, once the writer has said that all have joined
+    _rank = 0
+    shutting_down = False
+
+    def __init__(
+        self,
+        n_reader: int,
+        n_local_reader: int,
+        local_reader_ranks: list[int] | None = None,
+        max_chunk_bytes: int = 24 << 20,
+        max_chunks: int = 10,
+        connect_ip: str | None = None,
+        enable_shm_tensor_arena: bool = False,
+        *,
+        address: str | None = None,
+        transports: Iterable[str] | None = None,
+    ) -> None:
+        n_reader = _count("n_reader", n_reader, 0, _MOST_READERS)
+        n_local_reader = _count("n_local_reader", n_local_reader, 0, n_reader)
+        max_chunks = _count("max_chunks", max_chunks, 1)
+        ring_bytes = min(
+            _count("max_chunk_bytes", max_chunk_bytes, 1) * max_chunks, MOST_RING_BYTES
+        )
+        given = range(n_local_reader) if local_reader_ranks is None else local_reader_ranks
+        ranks = list(map(operator.index, given))
+        if not len(ranks) == len(set(ranks)) == n_local_reader:
+            raise ValueError(f"local_reader_ranks must be {n_local_reader} different ranks")
+        key = secrets.token_bytes(32)
+        options = make_options(transports, key)
+        server = _open(_where(address, connect_ip, all_local=n_reader == n_local_reader))
+        self._handle = Handle(ranks, str(server.address), key, ring_bytes)
+        try:
+            self._writer = Writer(server, self._handle, n_reader, max_chunks, options)
+        except BaseException:
+            server.close()
+            raise
+        weakref.finalize(self, _close_unattended, self._writer.close)
+
+    def export_handle(self) -> Handle:
+        return self._handle
+
+    @classmethod
+    def create_from_handle(
+        cls, handle: Handle, rank: int, *, transports: Iterable[str] | None = None
+    ) -> Self:
+        """Join as a reader."""
+        if not isinstance(handle, Handle):
+            raise TypeError(f"handle must come from this library's export_handle, not {handle!r}")
+        self = cls.__new__(cls)
+        self._handle, self._rank = handle, operator.index(rank)
+        self._pipe = reader.join(handle, self._rank, transports)
+        return self
+
+    @classmethod
+    def create_from_process_group(
+        cls,
+        pg: Any,
+        max_chunk_bytes: int,
+        max_chunks: int,
+        writer_rank: int = 0,
+        external_writer_handle: Handle | None = None,
+        blocking: bool = True,
+    ) -> Self:
+        """Every rank of the group calls this. Ranks are counted within the group."""
+        ranks = Ranks(pg)
+        with ranks.together() as places:
+            places[0] = _interfaces.place(), _count("writer_rank", writer_rank, 0, ranks.size - 1)
+        if len(named := {writer for _, writer in places}) > 1:
+            raise ValueError(f"the ranks disagree on writer_rank: {sorted(named)}")
+        with contextlib.ExitStack() as unless_formed:
+            queue = None
+            with ranks.together() as handles:
+                if ranks.rank == writer_rank:
+                    if not external_writer_handle:
+                        readers = {rank: place for rank, (place, _) in enumerate(places)}
+                        del readers[writer_rank]
+                        queue = cls._writer_for(readers, writer_rank, max_chunk_bytes, max_chunks)
+                        unless_formed.enter_context(queue)
+                    handles[0] = queue.export_handle() if queue else external_writer_handle
+            with ranks.together():
+                if not queue:
+                    queue = cls.create_from_handle(handles[writer_rank], ranks.rank)
+                    unless_formed.enter_context(queue)
+            if blocking:
+                queue.wait_until_ready()
+            unless_formed.pop_all()
+        return queue
+
+    @classmethod
+    def create_from_process_group_single_reader(
+        cls,
+        pg: Any,
+        max_chunk_bytes: int,
+        max_chunks: int,
+        reader_rank: int = 0,
+        blocking: bool = False,
+    ) -> tuple[Self, list[Handle]]:
+        """Give every rank a queue to write to, and the global rank `reader_rank` their handles."""
+        ranks = Ranks(pg)
+        with ranks.together() as places:
+            places[0], index = _interfaces.place(), ranks.index_of(reader_rank)
+        with ranks.together() as handles:
+            queue = cls._writer_for({0: places[index]}, ranks.rank, max_chunk_bytes, max_chunks)
+            handles[0] = queue.export_handle()
+        if blocking:
+            queue.wait_until_ready()
+        return queue, handles if ranks.rank == index else []
+
+    @classmethod
+    def _writer_for(
+        cls, places: dict[int, tuple[str, int]], rank: int, max_chunk_bytes: int, max_chunks: int
+    ) -> Self:
+        here = _interfaces.place()
+        local = [each for each, (kernel, _) in places.items() if kernel == here[0]]
+        address = str(_where(None, None, all_local=set(places.values()) <= {here}))
+        queue = cls(len(places), len(local), local, max_chunk_bytes, max_chunks, address=address)
+        queue._handle._writer_rank = rank
+        return queue
+
+    @property
+    def readers(self) -> list[Reader]:
+        """Each reader that has joined, with `rank`, `transport` and `selection`.
+
+        A reader knows only of itself.
+        """
+        if self._pipe:
+            return [Reader(self._rank, self._pipe.transport, self._pipe.selection)]
+        return self._writer.readers if self._writer else []
+
+    def wait_until_ready(self, timeout: float | None = _READY_SECONDS) -> None:
+        """Wait until every reader has joined."""
+        if self._writer:
+            self._writer.wait_until_ready(timeout)
+        elif self._pipe and not self._reading:
+            try:
+                if not self._pipe.stats.messages_received:
+                    self._pipe.recv(timeout)
+            except TimeoutError:
+                raise TimeoutError(
+                    f"timed out: {self._pipe.peer} still waits for other readers to join"
+                ) from None
+            self._reading = self._pipe
+
+    def enqueue(self, obj: object, timeout: float | None = None) -> None:
+        """Send to every reader. After a TimeoutError, none of them gets it."""
+        if self._writer is None:
+            raise RuntimeError("Only writers can enqueue")
+        self._writer.enqueue(obj, timeout)
+
+    def dequeue(self, timeout: float | None = None, indefinite: bool = False) -> Any:
+        """Return the next object. One that fails to unpickle is used up, and the queue goes on."""
+        pipe = self._reading
+        if pipe is None:
+            deadline = Deadline(timeout)
+            pipe = self._own_pipe("dequeue")
+            self.wait_until_ready(timeout)
+            timeout = timeout and deadline.left(at_most=timeout)
+        return load(pipe._recv_block(timeout))
+
+    def broadcast_object(self, obj: object = None) -> Any:
+        """The writer enqueues `obj` and returns it. A reader dequeues."""
+        if self._writer is None:
+            return self.dequeue()
+        self._writer.enqueue(obj)
+        return obj
+
+    def readable(self) -> bool:
+        """Whether `dequeue` would return, or raise, without waiting."""
+        return self._poll(0)
+
+    def spin_until_readable(self, pending: Sized, deadline: float) -> None:
+        """Wait for a message, for something in `pending`, or for that `time.monotonic()`."""
+        while not pending and (left := deadline - time.monotonic()) > 0:
+            if self._poll(min(left, 0.0001)):
+                return
+
+    def _poll(self, seconds: float) -> bool:
+        pipe = self._own_pipe("check readability")
+        if not (self._reading or pipe.stats.messages_received):
+            if not pipe.poll(seconds):
+                return False
+            self.wait_until_ready(0)
+        return pipe.poll(seconds)
+
+    def _own_pipe(self, action: str) -> QueuePipe:
+        if self.shutting_down:
+            raise failure("closed")
+        if self._pipe is None:
+            raise RuntimeError(f"Only readers can {action}")
+        return self._pipe
+
+    def shutdown(self, timeout: float | None = _SHUTDOWN_SECONDS) -> None:
+        """Close this end. A call that waits on it raises RuntimeError("cancelled ...").
+
+        A writer first lets its readers take what waits in its own memory.
+        """
+        self.shutting_down = True
+        if self._writer:
+            self._writer.close(timeout)
+        elif self._pipe:
+            reader.leave(self._pipe)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            self.shutdown()
+        else:  # the error on its way out says more, and Ctrl-C should not be kept waiting
+            with contextlib.suppress(TimeoutError):
+                self.shutdown(1)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a queue cannot be pickled or copied; pass its export_handle()")
+
+
+def _count(name: str, value: int, least: int, most: int = 1 << 62) -> int:
+    try:
+        value = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
+    if not least <= value <= most:
+        bound = f"at least {least}" if value < least else f"at most {most}"
+        raise ValueError(f"{name} must be {bound}, not {value}")
+    return value
+
+
+def _where(address: str | None, connect_ip: str | None, *, all_local: bool) -> Address:
+    if address:
+        return parse_address(address)
+    if all_local and not connect_ip:
+        return _interfaces.nearby_address()
+    host = connect_ip or os.environ.get("VLLM_HOST_IP")
+    return TcpAddress(host, 0) if host else _interfaces.routable_address()
+
+
+def _open(place: Address) -> ServerSocket:
+    try:
+        return ServerSocket(place, open_to_all_users=True)
+    except OSError as error:
+        raise type(error)(error.errno, f"cannot listen on {place}: {error.strerror}") from None
+
+
+def _close_unattended(close: Callable[[float], None]) -> None:
+    try:
+        close(_SHUTDOWN_SECONDS)
+    except TimeoutError as error:
+        warnings.warn(f"a queue was never shut down: {error}", RuntimeWarning, stacklevel=1)

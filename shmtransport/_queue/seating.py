@@ -1,0 +1,109 @@
+"""The writer's side of set-up: each reader gets a seat at the ring, or a pipe of its own."""
+
+import contextlib
+import dataclasses
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from shmtransport._errors import ProtocolError, TransportError
+from shmtransport._exchange import Exchange
+from shmtransport._handshake import Role, admit, expect
+from shmtransport._negotiation import choose
+from shmtransport._options import Options
+from shmtransport._queue.failures import QueuePipe, failure
+from shmtransport._queue.handle import Handle, Reader, plan_of, side_of
+from shmtransport._queue.outlets import Outlet, PipeOutlet, RingOutlet
+from shmtransport._selection import UnavailableError
+from shmtransport._sockets import standing_of, take_over
+from shmtransport._transports import CANDIDATES, Candidates, offers
+from shmtransport._transports.base import Link, Meeting
+from shmtransport._transports.common import Commons
+
+
+def candidates_for(share: Callable[[Meeting, str], Awaitable[Link]] | None) -> Candidates:
+    async def not_local(_: Meeting) -> Link:
+        raise UnavailableError("this reader is on another host, or not in local_reader_ranks")
+
+    if share:
+        return CANDIDATES | offers.candidates(share)
+    return CANDIDATES | dict.fromkeys((offers.MEMFD, offers.POSIX), not_local)
+
+
+class Owner(Protocol):
+    def all_seated(self) -> None: ...
+    def fail(self, error: Exception) -> None: ...
+
+
+class Seating:
+    def __init__(self, handle: Handle, count: int, options: Options, owner: Owner) -> None:
+        self._handle = handle
+        self._count = count
+        self._options = options
+        self._owner = owner
+        self._commons = Commons(plan_of(handle))
+        self._rings: dict[str, RingOutlet] = {}
+        self._claims: list[int] = []
+        self.readers: list[Reader] = []
+        self.outlets: list[Outlet] = []
+
+    def missing(self) -> str:
+        seated = {reader.rank for reader in self.readers}
+        ranks = [f"rank {rank}" for rank in self._handle.local_reader_ranks if rank not in seated]
+        absent = self._count - len(self.readers)
+        among = f" ({', '.join(ranks[:20])})" if ranks else ""
+        return f"{absent} of {self._count} readers{among}"
+
+    async def welcome(self, sock: socket.socket, on_admitted: Callable[[], None]) -> None:
+        with contextlib.ExitStack() as cleanup:
+            exchange = Exchange(cleanup.enter_context(sock))
+            await admit(exchange, Role.LISTENER, self._options, standing_of(sock))
+            on_admitted()
+            rank = (await expect(exchange, "join"))["rank"]
+            if objection := self._objection(rank):
+                await expect(exchange, "terms")  # unread, they would reset the connection
+                await exchange.send("refuse", error="protocol", reason=objection)
+                raise ProtocolError(objection)
+            self._claims.append(rank)
+            try:
+                await self._seat(rank, exchange, cleanup)
+            except (ConnectionError, GeneratorExit):
+                self._owner.fail(failure("peer-died", f"rank {rank}, while it joined,"))
+                raise
+            except (TransportError, OSError, MemoryError) as error:
+                error.add_note(f"This kept rank {rank} from joining the queue.")
+                self._owner.fail(error)
+                return
+        if len(self.readers) == self._count:
+            self._commons.close()
+            self._owner.all_seated()
+
+    def _objection(self, rank: int) -> str:
+        if len(self._claims) == self._count:
+            return f"rank {rank} cannot join: the queue has all its {self._count} readers"
+        if side_of(self._handle, rank) and rank in self._claims:
+            return f"rank {rank} has already joined the queue"
+        return ""
+
+    async def _seat(self, rank: int, exchange: Exchange, cleanup: contextlib.ExitStack) -> None:
+        side = side_of(self._handle, rank)
+        candidates = candidates_for(self._commons.offer if side else None)
+        link, selection, agreement = await choose(
+            exchange, Role.LISTENER, self._options, cleanup, candidates
+        )
+        peer, transport = f"rank {rank} ({agreement.peer})", selection[-1].transport
+        if side and link.ring_bytes:
+            if transport not in self._rings:
+                self._rings[transport] = RingOutlet(self._commons.mappings[transport])
+                self.outlets.insert(0, self._rings[transport])  # the quickest are served first
+            self._rings[transport].seat(side, peer, take_over(link.exchange.sock))
+        else:
+            pipe = QueuePipe(link, selection, dataclasses.replace(agreement, peer=peer))
+            self.outlets.append(PipeOutlet(pipe))
+        self.readers.append(Reader(rank, transport, selection))
+
+    def unclaimed(self) -> int:
+        return 0
+
+    def stop(self) -> None:
+        self._commons.close()

@@ -1,0 +1,228 @@
+import contextlib
+import gc
+import os
+import pickle
+import signal
+import threading
+import time
+
+import pytest
+
+import shmtransport
+from queues import MIXED, formed
+from shmtransport import MessageQueue
+from support import CLOG, PATIENCE, in_thread, run, running, wait_until
+
+READER = """
+    import pickle
+    handle = pickle.loads(bytes.fromhex(sys.argv[1]))
+    queue = shmtransport.MessageQueue.create_from_handle(handle, 7, transports=[sys.argv[2]])
+    print("joined")
+    time.sleep(100)
+"""
+
+
+@contextlib.contextmanager
+def with_a_reader_to_kill(transport, **sizes):
+    with MessageQueue(2, 2, [3, 7], **sizes) as writer:
+        handle = writer.export_handle()
+        with running(READER, pickle.dumps(handle).hex(), transport) as victim:
+            assert victim.stdout.readline() == "joined\n"
+            with MessageQueue.create_from_handle(handle, 3) as survivor:
+                writer.wait_until_ready(PATIENCE)
+                yield writer, victim, survivor
+
+
+def test_a_dead_reader_is_named_and_the_others_get_what_was_enqueued(transport):
+    with with_a_reader_to_kill(transport, max_chunk_bytes=4096) as (writer, victim, survivor):
+        writer.enqueue(CLOG)
+        writer.enqueue("small")
+        victim.kill()
+        victim.wait()
+        for _ in range(2):
+            with pytest.raises(shmtransport.PeerDiedError, match=rf"rank 7 \(pid {victim.pid} "):
+                writer.enqueue("never", PATIENCE)
+        assert [survivor.dequeue(PATIENCE), survivor.dequeue(PATIENCE)] == [CLOG, "small"]
+        writer.shutdown()
+        with pytest.raises(shmtransport.PeerClosedError, match="the writer"):
+            survivor.dequeue(PATIENCE)
+
+
+@pytest.mark.parametrize("message", [1, CLOG], ids=["small", "large"])
+def test_a_death_ends_the_writers_wait(transport, message):
+    def flood():
+        while True:
+            writer.enqueue(message)
+
+    with with_a_reader_to_kill(transport, max_chunks=1) as (writer, victim, survivor):
+        with in_thread(flood) as flooding:
+            wait_until(writer._writer._busy.locked)
+            victim.kill()
+            with pytest.raises(shmtransport.PeerDiedError, match="rank 7 "):
+                flooding.result(PATIENCE)
+        survivor.shutdown()
+
+
+def test_a_reader_that_dies_before_the_others_join_is_named(transport):
+    with MessageQueue(2, 2, [3, 7]) as writer:
+        with running(READER, pickle.dumps(writer.export_handle()).hex(), transport) as victim:
+            victim.stdout.readline()
+        with pytest.raises(shmtransport.PeerDiedError, match="rank 7"):
+            writer.wait_until_ready(PATIENCE)
+
+
+WRITER = """
+    import pickle
+    queue = shmtransport.MessageQueue(1, 1, max_chunk_bytes=4096)
+    print(pickle.dumps(queue.export_handle()).hex())
+    queue.wait_until_ready()
+    queue.enqueue("first")
+    queue.enqueue(bytes(32 << 20))
+    print("enqueued")
+    sys.stdin.readline()
+"""
+
+
+@contextlib.contextmanager
+def with_a_writer(transport):
+    with running(WRITER) as writer:
+        handle = pickle.loads(bytes.fromhex(writer.stdout.readline()))
+        with MessageQueue.create_from_handle(handle, 0, transports=[transport]) as reader:
+            assert writer.stdout.readline() == "enqueued\n"
+            yield writer, reader, handle
+
+
+def test_a_dead_writer_is_named_after_its_whole_messages(transport):
+    with with_a_writer(transport) as (writer, reader, handle):
+        writer.kill()
+        writer.wait()
+        assert reader.dequeue(PATIENCE) == "first"
+        with pytest.raises(shmtransport.PeerDiedError, match=rf"the writer \(pid {writer.pid} "):
+            reader.dequeue(PATIENCE)
+        with pytest.raises(shmtransport.PeerDiedError, match="the writer is not at"):
+            MessageQueue.create_from_handle(handle, 0)
+
+
+def test_a_writer_that_exits_first_hands_over_what_waits(transport):
+    with with_a_writer(transport) as (writer, reader, _):
+        writer.stdin.close()
+        assert [reader.dequeue(PATIENCE), reader.dequeue(PATIENCE)] == ["first", CLOG]
+        with pytest.raises(shmtransport.PeerClosedError):
+            reader.dequeue(PATIENCE)
+        assert writer.wait(PATIENCE) == 0
+
+
+def test_a_shutdown_that_loses_messages_says_so_at_both_ends(transport):
+    with formed([transport, "uds"]) as (writer, (slow, quick)):
+        writer.enqueue(CLOG)
+        assert quick.dequeue(PATIENCE) == CLOG
+        wait_until(lambda: not writer._writer._seating.outlets[-1].pump)
+        with pytest.raises(TimeoutError, match=r"lost: rank 0 \([^)]*\) did not"):
+            writer.shutdown(0.05)
+        with pytest.raises(shmtransport.PeerDiedError):
+            slow.dequeue(PATIENCE)
+        with pytest.raises(shmtransport.PeerClosedError):
+            quick.dequeue(PATIENCE)
+
+
+def test_shutdown_cancels_a_waiting_reader(transport):
+    with formed([transport]) as (_, (reader,)), in_thread(reader.dequeue, None, True) as waiting:
+        time.sleep(0.05)
+        reader.shutdown()
+        assert reader.shutting_down
+        for call in (waiting.result, reader.dequeue, reader.readable):
+            with pytest.raises(RuntimeError, match=r"^cancelled"):
+                call()
+
+
+def test_shutdown_cancels_a_waiting_writer():
+    with formed(["shm-memfd"], max_chunks=1) as (writer, (reader,)):
+        writer.enqueue(1)
+        with in_thread(writer.enqueue, 2) as waiting:
+            wait_until(writer._writer._busy.locked)
+            writer.shutdown()
+            with pytest.raises(RuntimeError, match=r"^cancelled"):
+                waiting.result(PATIENCE)
+        assert reader.dequeue(PATIENCE) == 1
+
+
+def test_an_interrupted_enqueue_reaches_all_readers_or_none():
+    def interrupt(*_):
+        if enqueuing:
+            raise KeyboardInterrupt
+
+    def read(reader):
+        return [message[0] for message in iter(lambda: reader.dequeue(PATIENCE), None)]
+
+    enqueuing, completed, interruptions = False, [], 0
+    before = signal.signal(signal.SIGVTALRM, interrupt)
+    with formed(MIXED, max_chunk_bytes=4096) as (writer, readers), contextlib.ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGVTALRM, before)
+        results = [stack.enter_context(in_thread(read, reader)) for reader in readers]
+        for number in range(300):
+            delay = number % 30 / 10_000
+            timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGVTALRM))
+            timer.start()
+            try:
+                enqueuing = True
+                writer.enqueue((number, bytearray(number % 3 * 200_000)), PATIENCE)
+                enqueuing = False
+                completed.append(number)
+            except KeyboardInterrupt:
+                enqueuing = False
+                interruptions += 1
+            timer.join()
+        writer.enqueue(None, PATIENCE)
+        first, *others = [result.result() for result in results]
+    assert interruptions
+    assert others == [first] * len(others)
+    assert first == sorted(set(first) | set(completed))
+
+
+def test_a_forked_child_cannot_use_or_harm_the_queue():
+    output = run("""
+        writer = shmtransport.MessageQueue(1, 1)
+        reader = shmtransport.MessageQueue.create_from_handle(writer.export_handle(), 0)
+        writer.wait_until_ready()
+        writer.enqueue("before")
+        if os.fork() == 0:
+            for call in (lambda: writer.enqueue("child"), reader.dequeue):
+                try:
+                    call()
+                except shmtransport.ClosedError as error:
+                    print("forked" in str(error))
+            writer.shutdown(), reader.shutdown()
+            sys.exit()
+        os.wait()
+        writer.enqueue("after")
+        print(reader.dequeue(), reader.dequeue())
+    """)
+    assert output.split() == ["True", "True", "before", "after"]
+
+
+@pytest.mark.parametrize("shut_down", [True, False])
+def test_nothing_is_left_behind(shut_down):
+    def usage():
+        with open("/proc/self/maps") as maps:
+            shared = [line for line in maps if "shmtransport (deleted)" in line or "/shm/" in line]
+        return len(os.listdir("/proc/self/fd")), shared
+
+    def use():
+        writer = MessageQueue(len(MIXED), len(MIXED))
+        readers = [
+            MessageQueue.create_from_handle(writer.export_handle(), rank, transports=[name])
+            for rank, name in enumerate(MIXED)
+        ]
+        writer.enqueue(1)
+        assert [reader.dequeue(PATIENCE) for reader in readers] == [1] * len(MIXED)
+        return [writer, *readers]
+
+    gc.collect()
+    before = usage()
+    ends = use()
+    if shut_down:
+        for end in ends:
+            end.shutdown()
+    else:
+        ends.clear()
+    wait_until(lambda: usage() == before)
