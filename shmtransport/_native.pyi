@@ -1,3 +1,4 @@
+from pickle import Pickler
 from socket import socket
 from typing import Any
 
@@ -39,8 +40,6 @@ class Endpoint:
 class Fanout:
     def __init__(self, mapping: Mapping, max_message_bytes: int, /) -> None: ...
     def _seat(self, side: int, /) -> None: ...
-    def _send_at_once(self, parts: tuple[Buffer, ...], most_unread: int, /) -> bool:
-        """Send all of a small message or, unless every reader is well and has room, nothing."""
     def _await_readers(self, most_unread: int, timeout: float, /) -> bool:
         """False if time ran out, or a reader is gone."""
     def _survey(self) -> list[tuple[str | None, int]]:
@@ -50,6 +49,17 @@ class Fanout:
     def _counters(self) -> tuple[int, int, int, int]: ...
     def _close(self, timeout: float | None, /) -> None: ...
     def _abort(self) -> None: ...
+
+class Enqueuer:
+    """`enqueue` calls `_deliver(timeout)` for what it cannot send at once; `_refuse()` if busy."""
+
+    _sole_ring: Fanout | None
+    _busy: bool
+    def __init__(
+        self, pickler: Pickler, stream: list[Any], buffers: list[Any], most_unread: int, /
+    ) -> None: ...
+    def enqueue(self, obj: object, timeout: float | None, /) -> None: ...
+    def _try_again(self) -> bool: ...
 
 class Switchboard:
     """One thread's wait on many pipes. Other threads may only call `wake`."""

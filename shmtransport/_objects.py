@@ -18,32 +18,19 @@ Parts = tuple[bytes | bytearray | memoryview, ...]
 
 
 class Packer:
-    """Keeps its pickler, because making one takes longer than pickling a small object."""
+    """A pickler that writes into lists, and so copies nothing large."""
 
     def __init__(self) -> None:
-        self._stream: list[bytes | bytearray] = []
-        self._buffers: list[pickle.PickleBuffer] = []
-        file = types.SimpleNamespace(write=self._stream.append)
-        self._pickler = _Pickler(file, protocol=5, buffer_callback=self._buffers.append)
+        self.stream: list[bytes | bytearray] = []
+        self.buffers: list[pickle.PickleBuffer] = []
+        file = types.SimpleNamespace(write=self.stream.append)
+        self.pickler = _Pickler(file, protocol=5, buffer_callback=self.buffers.append)
 
-    def dump(self, obj: object) -> Parts:
-        """The parts that are not `bytes` are still the object's own memory."""
-        try:
-            self._pickler.dump(obj)
-            parts = self._with_buffers() if self._buffers else tuple(self._stream)
-            self._forget()
-        except BaseException:  # not `finally`, which Ctrl-C could cut short
-            self._forget()
-            raise
-        return parts
-
-    def _forget(self) -> None:
-        self._pickler.memo = {}  # `clear_memo` would keep a large table, and wipe it each time
-        self._stream.clear()
-        self._buffers.clear()
-
-    def _with_buffers(self) -> Parts:
-        pieces: list[Parts] = [tuple(self._stream), *((each.raw(),) for each in self._buffers)]
+    def parts(self) -> Parts:
+        """The message for what was dumped. Parts that are not `bytes` are the object's memory."""
+        if not self.buffers:
+            return tuple(self.stream)
+        pieces: list[Parts] = [tuple(self.stream), *((each.raw(),) for each in self.buffers)]
         lengths = [sum(map(len, piece)) for piece in pieces]
         table = _TAG + struct.pack(f"<{len(pieces) + 1}Q", len(pieces), *lengths)
         parts: list[bytes | bytearray | memoryview] = [table]
@@ -53,7 +40,9 @@ class Packer:
 
 
 def dump(obj: object) -> Parts:
-    return Packer().dump(obj)
+    packer = Packer()
+    packer.pickler.dump(obj)
+    return packer.parts()
 
 
 def load(received: Any) -> Any:

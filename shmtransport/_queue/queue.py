@@ -198,7 +198,7 @@ class MessageQueue:
         """The writer enqueues `obj` and returns it. A reader dequeues."""
         if self._writer is None:
             return self.dequeue()
-        self._writer.enqueue(obj)
+        self._writer.enqueue(obj, None)
         return obj
 
     def readable(self) -> bool:

@@ -6,8 +6,8 @@ import os
 import threading
 
 from shmtransport._errors import MessageTooLargeError, TransportError
-from shmtransport._native import Fanout
-from shmtransport._objects import Packer, Parts
+from shmtransport._native import Enqueuer
+from shmtransport._objects import Packer
 from shmtransport._options import DEFAULT_MAX_MESSAGE_BYTES, Deadline, Options
 from shmtransport._queue.backlog import Backlog
 from shmtransport._queue.failures import failure
@@ -22,16 +22,17 @@ _LOOK_SECONDS = 0.01
 _RING_WAIT_SECONDS = 0.1
 
 
-class Writer:
+class Writer(Enqueuer):
+    """`_sole_ring` is set while all readers share one ring, and nothing is waiting for it."""
+
     def __init__(
         self, server: ServerSocket, handle: Handle, count: int, max_chunks: int, options: Options
     ) -> None:
         self._owner = os.getpid()
         self._max_chunks = max_chunks
         self._most_unread = max_chunks - 1  # before one more
-        self._packer = Packer()
-        self._busy = threading.Lock()
-        self._sole_ring: Fanout | None = None  # while nothing stands in the way of using it alone
+        self._packer = packer = Packer()
+        super().__init__(packer.pickler, packer.stream, packer.buffers, self._most_unread)
         self._failure: Exception | None = None
         self._ready = self._closing = False
         self._backlog = Backlog(self.fail)
@@ -84,28 +85,20 @@ class Writer:
     def _pause(self, deadline: Deadline) -> None:
         self._backlog.await_change(deadline.left(at_most=_LOOK_SECONDS))
 
-    def enqueue(self, obj: object, timeout: float | None = None) -> None:
-        if self._busy.locked():
-            raise failure("busy-sending")
-        with self._busy:
-            parts = self._packer.dump(obj)
-            ring = self._sole_ring
-            if ring is None or not ring._send_at_once(parts, self._most_unread):
-                self._deliver(parts, Deadline(timeout))
+    def _refuse(self) -> None:
+        raise failure("busy-sending")
 
-    def _deliver(self, parts: Parts, deadline: Deadline) -> None:
+    def _deliver(self, timeout: float | None) -> None:
+        deadline, ring = Deadline(timeout), self._sole_ring
+        seconds = deadline.left(at_most=_RING_WAIT_SECONDS)
+        if ring and ring._await_readers(self._most_unread, seconds) and self._try_again():
+            return
+        parts = self._packer.parts()
         size = sum(map(len, parts))
         if size > DEFAULT_MAX_MESSAGE_BYTES:
             raise MessageTooLargeError(
                 f"a message of {size} bytes is above the limit of {DEFAULT_MAX_MESSAGE_BYTES}"
             )
-        ring = self._sole_ring
-        if (
-            ring
-            and ring._await_readers(self._most_unread, deadline.left(at_most=_RING_WAIT_SECONDS))
-            and ring._send_at_once(parts, self._most_unread)
-        ):
-            return
         self._await_room(size, deadline)
         self._sole_ring = None
         self._backlog.add(parts, size, deadline)

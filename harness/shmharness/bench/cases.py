@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 OURS, SOCKET, MPI, ICEORYX = "shmtransport", "unix socket", "mpi4py", "iceoryx2"
+VLLM, GLOO = "vLLM", "Gloo"
 CONTENDERS = (OURS, MPI, ICEORYX, SOCKET)
 
 

@@ -1,21 +1,16 @@
 """torch RPC on our plugin, beside each choice of stock transport and channel."""
 
-import contextlib
-import importlib.util
-import multiprocessing
-import os
 import statistics
-import tempfile
 from collections.abc import Callable, Sequence
 
 import shmtransport
+from shmharness.bench import ranks
 from shmharness.bench.cases import OURS, RPC_CASES, RPC_CONTENDERS, Case
 from shmharness.bench.measured import Figures, Measured, in_turn
 from shmharness.errors import CannotRunError
 
 CASES = RPC_CASES
 _IDLE_TARGET_PERCENT = 2.0
-_MEASUREMENT_TIMEOUT = 120
 
 
 def run(
@@ -43,9 +38,7 @@ def run(
 
 
 def _prepare() -> None:
-    if not importlib.util.find_spec("torch"):
-        raise CannotRunError("this benchmark needs the extra: pip install 'shmtransport[torch]'")
-    os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    ranks.need_torch()
     from shmtransport.pytorch.rpc import backend_options
 
     try:
@@ -58,19 +51,5 @@ def _measure(contender: str, cases: Sequence[Case], seconds: float) -> list[floa
     """Return the seconds for a call in each case, and then the callee's idle percentage."""
     from shmharness.bench import rpc_rank
 
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([rpc_rank.__name__])
-    reader, writer = context.Pipe(duplex=False)
-    with tempfile.TemporaryDirectory(prefix="bench") as folder, contextlib.ExitStack() as running:
-        with writer:
-            for rank in range(2):
-                arguments = (contender, rank, folder, cases, seconds, None if rank else writer)
-                process = context.Process(target=rpc_rank.main, args=arguments)
-                process.start()
-                running.callback(process.join)
-                running.callback(process.kill)
-        with reader, contextlib.suppress(EOFError):
-            if reader.poll(_MEASUREMENT_TIMEOUT + 2 * len(cases) * seconds):
-                figures: list[float] = reader.recv()
-                return figures
-    return None
+    timeout = ranks.TIMEOUT + 2 * len(cases) * seconds
+    return ranks.launch(2, timeout, rpc_rank.main, contender, cases, seconds)

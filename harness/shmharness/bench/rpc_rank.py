@@ -4,13 +4,13 @@ import statistics
 import time
 import warnings
 from collections.abc import Sequence
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 import torch.distributed.rpc
 
 from shmharness.bench.cases import OURS, Case
+from shmharness.bench.ranks import Rank
 from shmtransport.pytorch.rpc import backend_options
 
 rpc: Any = torch.distributed.rpc
@@ -41,16 +41,9 @@ def _idle_percent(seconds: float) -> float:
     return 100 * (time.process_time() - before) / (time.perf_counter() - started)
 
 
-def main(
-    contender: str,
-    rank: int,
-    folder: str,
-    cases: Sequence[Case],
-    seconds: float,
-    results: Connection | None,
-) -> None:
+def main(me: Rank, contender: str, cases: Sequence[Case], seconds: float) -> list[float]:
     warnings.simplefilter("ignore")  # torch warns of its own use of Gloo
-    meeting = f"file://{folder}/meeting"
+    rank, meeting = me.rank, me.meeting
     if contender == OURS:
         options = backend_options(["shm-memfd"], init_method=meeting)
     else:
@@ -60,9 +53,9 @@ def main(
         )
     name = _CALLEE if rank else "caller"
     rpc.init_rpc(name, rank=rank, world_size=2, rpc_backend_options=options)
-    if results:
+    figures = []
+    if rank == 0:
         figures = [_time_calls(case, seconds) for case in cases]
         figures.append(rpc.rpc_sync(_CALLEE, _idle_percent, (max(seconds, 0.1),), timeout=0))
     rpc.shutdown()
-    if results:
-        results.send(figures)
+    return figures

@@ -17,6 +17,9 @@ _STAND_INS: dict[str, dict[str, object]] = {
     "vllm.logger": {"init_logger": logging.getLogger},
     "vllm.platforms": {"current_platform": None},
     "vllm.distributed.utils": {"StatelessProcessGroup": object, "sched_yield": os.sched_yield},
+    "vllm.distributed.parallel_state": {
+        "in_the_same_node_as": lambda group, source_rank: [True] * group.size()
+    },
     "vllm.utils.cpu_resource_utils": {"check_cgroup_memory_available": lambda *_: None},
     "vllm.utils.network_utils": {
         "get_ip": lambda: "127.0.0.1",

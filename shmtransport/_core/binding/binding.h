@@ -57,8 +57,8 @@ typedef struct Operation {
     { name, (PyCFunction)(void (*)(void))function, flags, doc }
 #define FAST (METH_FASTCALL | METH_KEYWORDS)
 
-extern PyType_Spec endpoint_spec, fanout_spec, switchboard_spec;
-extern PyTypeObject *endpoint_type, *mapping_type, *block_type;
+extern PyType_Spec endpoint_spec, enqueuer_spec, fanout_spec, switchboard_spec;
+extern PyTypeObject *endpoint_type, *fanout_type, *mapping_type, *block_type;
 
 /* blocking.c. Those that return an int give -1 with an exception set. */
 int parse_arguments(const char *method, const char *first_name, PyObject *const *arguments,
@@ -94,6 +94,9 @@ PyObject *endpoint_recv_into(Endpoint *, PyObject *const *, Py_ssize_t, PyObject
 PyObject *endpoint_recv_block(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
 PyObject *endpoint_poll(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
 PyObject *endpoint_fileno(Endpoint *, PyObject *);
+
+/* broadcast.c. Sends all of a small message or, unless every reader is well and has room, none. */
+bool send_at_once(Endpoint *fanout, PyObject *message, uint64_t most_unread);
 
 /* module.c */
 PyObject *block_from_bytes(PyObject *unshared);

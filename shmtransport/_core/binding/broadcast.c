@@ -3,8 +3,6 @@
 
 #include "../fanout.h"
 
-#define MOST_PARTS 4
-
 static int fanout_init(Endpoint *self, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
     Mapping *mapping;
@@ -26,29 +24,17 @@ static PyObject *fanout_seat(Endpoint *self, PyObject *arguments) {
     return PyErr_Format(PyExc_ValueError, "side %u cannot be seated", side);
 }
 
-static PyObject *fanout_send_at_once(Endpoint *self, PyObject *const *arguments, Py_ssize_t count) {
-    if (count != 2) return PyErr_Format(PyExc_TypeError, "two arguments are needed");
-    Py_ssize_t part_count = PyTuple_Size(arguments[0]);
-    uint64_t most_unread = PyLong_AsUnsignedLongLong(arguments[1]), length = 0;
-    if (PyErr_Occurred()) return NULL;
-    if (part_count > MOST_PARTS || !is_open(self) || self->sending) Py_RETURN_FALSE;
-
-    shmt_part parts[MOST_PARTS];
-    for (Py_ssize_t index = 0; index < part_count; index++) {
-        PyObject *part = PyTuple_GetItem(arguments[0], index);
-        if (!PyBytes_CheckExact(part)) Py_RETURN_FALSE;
-        parts[index] = (shmt_part){PyBytes_AsString(part), (size_t)PyBytes_Size(part)};
-        length += parts[index].length;
-    }
+bool send_at_once(Endpoint *self, PyObject *message, uint64_t most_unread) {
+    if (!is_open(self) || self->sending || !PyBytes_CheckExact(message)) return false;
+    shmt_part part = {PyBytes_AsString(message), (size_t)PyBytes_Size(message)};
     shmt_channel *channel = self->channel;
-    shmt_status status = shmt_fanout_await(channel, most_unread, length);
+    shmt_status status = shmt_fanout_await(channel, most_unread, part.length);
     if (status == SHMT_AGAIN && channel->link->spin(channel, SHMT_WRITABLE))
-        status = shmt_fanout_await(channel, most_unread, length);
-    if (status != SHMT_OK || shmt_send(channel, parts, (size_t)part_count) != SHMT_OK)
-        Py_RETURN_FALSE;
+        status = shmt_fanout_await(channel, most_unread, part.length);
+    if (status != SHMT_OK || shmt_send(channel, &part, 1) != SHMT_OK) return false;
     self->messages_sent++;
-    self->bytes_sent += length;
-    Py_RETURN_TRUE;
+    self->bytes_sent += part.length;
+    return true;
 }
 
 static shmt_status await_step(shmt_channel *channel, Operation *operation) {
@@ -88,7 +74,6 @@ static PyObject *fanout_survey(Endpoint *self, PyObject *unused) {
 
 static PyMethodDef methods[] = {
     METHOD("_seat", fanout_seat, METH_VARARGS, NULL),
-    METHOD("_send_at_once", fanout_send_at_once, METH_FASTCALL, NULL),
     METHOD("_await_readers", fanout_await_readers, METH_VARARGS, NULL),
     METHOD("_survey", fanout_survey, METH_NOARGS, NULL),
     /* It has nothing to receive, so it takes only these from an endpoint. */

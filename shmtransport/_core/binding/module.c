@@ -5,7 +5,7 @@
 #include "../ring_layout.h"
 #include "../tcp.h"
 
-PyTypeObject *endpoint_type, *mapping_type, *block_type;
+PyTypeObject *endpoint_type, *fanout_type, *mapping_type, *block_type;
 
 void free_instance(PyObject *self) {
     PyTypeObject *type = Py_TYPE(self);
@@ -115,7 +115,8 @@ PyMODINIT_FUNC PyInit__native(void) {
         PyModule_AddIntConstant(module, "SIDE_BYTES", sizeof(shmt_side)) ||
         PyModule_AddIntConstant(module, "MIN_SHARED_BYTES", SHMT_MIN_SHARED_BYTES) ||
         PyModule_AddIntConstant(module, "SILENCE_SECONDS", SHMT_SILENCE_SECONDS) ||
-        !(endpoint_type = add_type(module, &endpoint_spec)) || !add_type(module, &fanout_spec) ||
+        !(endpoint_type = add_type(module, &endpoint_spec)) ||
+        !(fanout_type = add_type(module, &fanout_spec)) || !add_type(module, &enqueuer_spec) ||
         !add_type(module, &switchboard_spec) || !(mapping_type = add_type(module, &mapping_spec)) ||
         !(block_type = add_type(module, &block_spec)))
         Py_CLEAR(module);

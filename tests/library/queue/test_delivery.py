@@ -194,7 +194,7 @@ def test_a_second_thread_is_told_that_the_queue_is_busy():
     with formed(["shm-memfd"], max_chunks=1) as (writer, (reader,)):
         writer.enqueue(1)
         with in_thread(writer.enqueue, 2, PATIENCE):
-            wait_until(writer._writer._busy.locked)
+            wait_until(lambda: writer._writer._busy)
             with pytest.raises(shmtransport.BusyError):
                 writer.enqueue(3, 0)
             assert [reader.dequeue(PATIENCE), reader.dequeue(PATIENCE)] == [1, 2]

@@ -56,7 +56,7 @@ def test_a_death_ends_the_writers_wait(transport, message):
 
     with with_a_reader_to_kill(transport, max_chunks=1) as (writer, victim, survivor):
         with in_thread(flood) as flooding:
-            wait_until(writer._writer._busy.locked)
+            wait_until(lambda: writer._writer._busy)
             victim.kill()
             with pytest.raises(shmtransport.PeerDiedError, match="rank 7 "):
                 flooding.result(PATIENCE)
@@ -139,7 +139,7 @@ def test_shutdown_cancels_a_waiting_writer():
     with formed(["shm-memfd"], max_chunks=1) as (writer, (reader,)):
         writer.enqueue(1)
         with in_thread(writer.enqueue, 2) as waiting:
-            wait_until(writer._writer._busy.locked)
+            wait_until(lambda: writer._writer._busy)
             writer.shutdown()
             with pytest.raises(RuntimeError, match=r"^cancelled"):
                 waiting.result(PATIENCE)

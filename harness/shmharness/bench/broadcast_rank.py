@@ -1,0 +1,103 @@
+"""One rank of a broadcast measurement. Rank 0 writes. Both queues run the very same code."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed
+
+import shmtransport
+from shmharness.bench.cases import GLOO, OURS
+from shmharness.bench.ranks import Rank
+from shmharness.peers.vllm_queue import load_queue
+
+dist: Any = torch.distributed
+_WARM_UP, _COUNTED = 10, 100
+_GAP_SECONDS = 0.001
+_BATCH = 100
+_VLLM_SIZES = (24 << 20, 10)  # its defaults
+
+
+class _GlooQueue:
+    def enqueue(self, message: object) -> None:
+        dist.broadcast_object_list([message], src=0)
+
+    def dequeue(self) -> object:
+        slot = [None]
+        dist.broadcast_object_list(slot, src=0)
+        return slot[0]
+
+
+def _message(number: int) -> list[object]:
+    return [number, "execute_model", 1, 2, 3]
+
+
+def _check(received: object, number: int) -> None:
+    if received != _message(number):
+        raise SystemExit(f"message {number} arrived as {received!r}")
+
+
+def _gather(mine: object) -> list[Any]:
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, mine)
+    return everyone
+
+
+def _latencies(queue: Any, rank: int, between: Callable[[], object]) -> tuple[float, float]:
+    """The medians of the time in `enqueue`, and from its start to the return of a `dequeue`."""
+    now, starts, ends = time.perf_counter, [], []
+    dist.barrier()
+    for number in range(_WARM_UP + _COUNTED):
+        message = _message(number)
+        between()
+        start = now()
+        if rank == 0:
+            queue.enqueue(message)
+        else:
+            message = queue.dequeue()
+        ends.append(now())
+        starts.append(start)
+        _check(message, number)
+    written, *read = _gather(ends)
+    counted = range(_WARM_UP, len(starts))
+    return (
+        statistics.median(written[index] - starts[index] for index in counted),
+        statistics.median(each[index] - starts[index] for each in read for index in counted),
+    )
+
+
+def _streaming(queue: Any, rank: int, seconds: float) -> float:
+    message, count, last = _message(0), 0, None
+    dist.barrier()
+    start = time.perf_counter()
+    if rank == 0:
+        while not count or time.perf_counter() < start + seconds:
+            for _ in range(_BATCH):
+                queue.enqueue(message)
+            count += _BATCH
+        queue.enqueue(None)
+    else:
+        for last in iter(queue.dequeue, None):  # noqa: B007
+            count += 1
+        _check(last, 0)
+    counts, ends = zip(*_gather((count, time.perf_counter())), strict=True)
+    if set(counts) != {count}:
+        raise SystemExit(f"the ranks counted {counts} messages")
+    return float(max(ends) - start) / count
+
+
+def main(me: Rank, contender: str, seconds: float) -> dict[str, float]:
+    dist.init_process_group("gloo", me.meeting, rank=me.rank, world_size=me.size)
+    queue: Any = _GlooQueue()
+    if contender != GLOO:
+        kind = shmtransport.MessageQueue if contender == OURS else load_queue()
+        queue = kind.create_from_process_group(dist.group.WORLD, *_VLLM_SIZES)
+    figures = {}
+    figures["send"], figures["receive"] = _latencies(queue, me.rank, dist.barrier)
+    gap = (lambda: None) if me.rank else (lambda: time.sleep(_GAP_SECONDS))
+    figures["paced send"], figures["paced receive"] = _latencies(queue, me.rank, gap)
+    figures["streaming"] = _streaming(queue, me.rank, seconds)
+    del queue  # vLLM's removes its segment only then
+    dist.destroy_process_group()
+    return figures

@@ -1,0 +1,105 @@
+/* Enqueuer: the base of a queue's writer. It pickles an object and, if it can, sends it at once.
+ *
+ * A server enqueues with cold caches, and then these few steps take twice as long in Python.
+ */
+#include "binding.h"
+
+#include <structmember.h>
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *dump, *pickler, *stream, *buffers; /* those of a `Packer` */
+    PyObject *sole_ring;
+    unsigned long long most_unread;
+    char busy;
+} Enqueuer;
+
+static PyObject *memo_name, *empty_memo;
+
+static int enqueuer_init(Enqueuer *self, PyObject *arguments, PyObject *keywords) {
+    (void)keywords;
+    PyObject *pickler, *stream, *buffers;
+    if (!PyArg_ParseTuple(arguments, "OO!O!K", &pickler, &PyList_Type, &stream, &PyList_Type,
+                          &buffers, &self->most_unread) ||
+        (!memo_name && !(memo_name = PyUnicode_InternFromString("memo"))) ||
+        (!empty_memo && !(empty_memo = PyDict_New())) ||
+        !(self->dump = PyObject_GetAttrString(pickler, "dump")))
+        return -1;
+    self->pickler = Py_NewRef(pickler);
+    self->stream = Py_NewRef(stream);
+    self->buffers = Py_NewRef(buffers);
+    return 0;
+}
+
+static void enqueuer_dealloc(Enqueuer *self) {
+    Py_XDECREF(self->dump);
+    Py_XDECREF(self->pickler);
+    Py_XDECREF(self->stream);
+    Py_XDECREF(self->buffers);
+    Py_XDECREF(self->sole_ring);
+    free_instance((PyObject *)self);
+}
+
+static bool sent_at_once(Enqueuer *self) {
+    PyObject *ring = self->sole_ring;
+    return ring && PyObject_TypeCheck(ring, fanout_type) && !PyList_Size(self->buffers) &&
+           PyList_Size(self->stream) == 1 &&
+           send_at_once((Endpoint *)ring, PyList_GetItem(self->stream, 0), self->most_unread);
+}
+
+/* A new memo, because `clear_memo` would keep a large table, and wipe it each time. */
+static int forget(Enqueuer *self) {
+    return PyObject_SetAttr(self->pickler, memo_name, empty_memo) ||
+           PyList_SetSlice(self->stream, 0, PY_SSIZE_T_MAX, NULL) ||
+           (PyList_Size(self->buffers) && PyList_SetSlice(self->buffers, 0, PY_SSIZE_T_MAX, NULL));
+}
+
+static PyObject *enqueuer_enqueue(Enqueuer *self, PyObject *const *arguments, Py_ssize_t count) {
+    if (count != 2 || !self->dump) return PyErr_Format(PyExc_TypeError, "bad use of an enqueuer");
+    if (self->busy) return PyObject_CallMethod((PyObject *)self, "_refuse", NULL);
+    self->busy = true;
+    PyObject *result = PyObject_CallFunctionObjArgs(self->dump, arguments[0], NULL);
+    if (result && !sent_at_once(self)) {
+        Py_DECREF(result);
+        result = PyObject_CallMethod((PyObject *)self, "_deliver", "(O)", arguments[1]);
+    }
+    if (result) {
+        if (forget(self)) Py_CLEAR(result);
+    } else {
+        PyObject *type, *value, *traceback;
+        PyErr_Fetch(&type, &value, &traceback);
+        forget(self);
+        PyErr_Restore(type, value, traceback);
+    }
+    self->busy = false;
+    return result;
+}
+
+static PyObject *enqueuer_try_again(Enqueuer *self, PyObject *unused) {
+    (void)unused;
+    return PyBool_FromLong(self->dump && sent_at_once(self));
+}
+
+static PyMethodDef methods[] = {
+    METHOD("enqueue", enqueuer_enqueue, METH_FASTCALL, NULL),
+    METHOD("_try_again", enqueuer_try_again, METH_NOARGS, NULL),
+    {0},
+};
+
+static PyMemberDef members[] = {
+    {"_sole_ring", T_OBJECT, offsetof(Enqueuer, sole_ring), 0, NULL},
+    {"_busy", T_BOOL, offsetof(Enqueuer, busy), READONLY, NULL},
+    {0},
+};
+
+PyType_Spec enqueuer_spec = {
+    .name = "shmtransport._native.Enqueuer",
+    .basicsize = sizeof(Enqueuer),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .slots = (PyType_Slot[]){{Py_tp_new, PyType_GenericNew},
+                             {Py_tp_init, enqueuer_init},
+                             {Py_tp_dealloc, enqueuer_dealloc},
+                             {Py_tp_methods, methods},
+                             {Py_tp_members, members},
+                             {0}},
+};
