@@ -46,6 +46,10 @@ class MessageTooLargeError(TransportError):
     """The message is above `max_message_bytes`. Nothing was sent."""
 
 
+class MismatchError(TransportError):
+    """The ranks of a group disagree on the operation, the dtype or a count. Nothing was done."""
+
+
 class BufferTooSmallError(TransportError):
     """The next message takes `needed` bytes. It is still there for the next receive."""
 
