@@ -8,7 +8,7 @@ from shmharness.cli import options
 
 
 @click.command()
-@click.argument("name", type=click.Choice(["pipe", "rpc", "broadcast"]))
+@click.argument("name", type=click.Choice(["pipe", "rpc", "broadcast", "allreduce", "store"]))
 @click.option("--rounds", type=click.IntRange(min=1), default=7, show_default=True)
 @click.option(
     "--seconds",
