@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from pickle import Pickler
 from socket import socket
 from typing import Any
@@ -6,12 +7,30 @@ from typing_extensions import Buffer
 
 API_ADDRESS: int
 HEADER_BYTES: int
+ITEM_BYTES: dict[str, int]
 MIN_SHARED_BYTES: int
 NONCE_BYTES: int
 SIDE_BYTES: int
 SILENCE_SECONDS: int
 
 def prepare_tcp(sock: socket, /) -> None: ...
+def combine(
+    output: Buffer, inputs: Sequence[Buffer], op: str, dtype: str, divisor: int = 0
+) -> None:
+    """Element-wise, in order. `output` may be an input. `divisor` is avg's; 0 counts the inputs."""
+
+def convert(output: Buffer, output_dtype: str, source: Buffer, source_dtype: str, /) -> None:
+    """From float16 or bfloat16 to float32, or back."""
+
+def dtype_of(buffer: Buffer, /) -> str: ...
+def view(address: int, nbytes: int, /) -> memoryview:
+    """Writable bytes. The caller keeps the memory alive."""
+
+def _variants() -> dict[str, bool]:
+    """The kernels of this architecture, the fastest first, and whether each can run here."""
+
+def _use_variant(name: str, /) -> str:
+    """Returns the one that was in use."""
 
 class Mapping:
     def __init__(self, descriptor: int, size: int, side: int, sides: int = 0, /) -> None: ...
@@ -19,7 +38,13 @@ class Mapping:
 
 class Endpoint:
     def __init__(
-        self, sock: socket, tcp: bool, mapping: Mapping | None, max_message_bytes: int, vigil: float = 0, /
+        self,
+        sock: socket,
+        tcp: bool,
+        mapping: Mapping | None,
+        max_message_bytes: int,
+        vigil: float = 0,
+        /,
     ) -> None: ...
     def send(self, buffer: Buffer, timeout: float | None = None) -> None: ...
     def recv(self, timeout: float | None = None) -> bytes: ...

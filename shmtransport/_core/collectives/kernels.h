@@ -1,0 +1,77 @@
+/* Element-wise reductions. Every variant gives the same bits, wherever an element lies in a buffer.
+ *
+ * Inputs are combined in their order. Halves are combined as float32, and rounded once, to the
+ * nearest even. Processors differ on which NaN comes out of two, so a NaN result has all bits set.
+ */
+#ifndef SHMT_KERNELS_H
+#define SHMT_KERNELS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef enum {
+    SHMT_SUM,
+    SHMT_AVG,
+    SHMT_PRODUCT,
+    SHMT_MIN,
+    SHMT_MAX,
+    SHMT_BAND,
+    SHMT_BOR,
+    SHMT_BXOR,
+    SHMT_OPS
+} shmt_op;
+
+typedef enum {
+    SHMT_FLOAT64,
+    SHMT_FLOAT32,
+    SHMT_FLOAT16,
+    SHMT_BFLOAT16,
+    SHMT_INT8,
+    SHMT_INT16,
+    SHMT_INT32,
+    SHMT_INT64,
+    SHMT_UINT8,
+    SHMT_UINT16,
+    SHMT_UINT32,
+    SHMT_UINT64,
+    SHMT_BOOL,
+    SHMT_DTYPES
+} shmt_dtype;
+
+extern const char *const shmt_op_names[SHMT_OPS], *const shmt_dtype_names[SHMT_DTYPES];
+extern const unsigned char shmt_item_bytes[SHMT_DTYPES];
+
+/* Nothing needs to be aligned. An output may be one of the inputs, but not overlap one in part. */
+typedef struct {
+    char *output, *mirror; /* `mirror`, unless NULL, gets the result too */
+    const char *const *inputs;
+    size_t count;
+    size_t divisor; /* of an average */
+} shmt_operands;
+
+/* Works on the bytes from `start` to `end` of every operand. */
+typedef void (*shmt_kernel)(const shmt_operands *, size_t start, size_t end);
+typedef void (*shmt_converter)(char *output, const char *input, size_t items);
+
+typedef struct {
+    const char *name;
+    bool (*runs_here)(void);
+    shmt_kernel kernels[SHMT_DTYPES][SHMT_OPS];
+    shmt_converter widen[SHMT_DTYPES], narrow[SHMT_DTYPES]; /* to and from float32 */
+} shmt_variant;
+
+/* Those of this architecture, the fastest first, and then NULL. */
+extern const shmt_variant *const shmt_variants[];
+const shmt_variant *shmt_current_variant(void);
+void shmt_use_variant(const shmt_variant *);
+
+/* NULL if the operation means nothing for the dtype. */
+static inline shmt_kernel shmt_find_kernel(shmt_op op, shmt_dtype dtype) {
+    return shmt_current_variant()->kernels[dtype][op];
+}
+
+/* These two ignore the thread's rounding and flush-to-zero modes, in which ranks may differ. */
+void shmt_combine(shmt_kernel, const shmt_operands *, size_t start, size_t end);
+void shmt_convert(shmt_converter, char *output, const char *input, size_t items);
+
+#endif

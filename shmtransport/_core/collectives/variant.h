@@ -1,0 +1,199 @@
+/* Every kernel, written once over the types of vectors.h.
+ *
+ * A variant includes this after it has defined VARIANT, VARIANT_NAME, `runs_here`, and for float16
+ * `widen_f16`, `narrow_f16` and F16_PAIRS_ARE_EVEN_AND_ODD.
+ */
+#include <string.h>
+
+#include "kernels.h"
+
+/* A bfloat16 is the top of a float32, so even and odd items part without a shuffle. */
+INLINE pair widen_bf16(raw items) { return (pair){(f32)(items << 16), (f32)(items & 0xffff0000)}; }
+
+INLINE raw round_to_bf16(f32 value) {
+    raw bits = (raw)value;
+    return (bits + 0x7fff + (bits >> 16 & 1)) | (raw)(value != value);
+}
+
+INLINE raw narrow_bf16(pair values) {
+    return round_to_bf16(values.first) >> 16 | (round_to_bf16(values.second) & 0xffff0000);
+}
+
+/* How each kind of item is opened for arithmetic, and closed again. */
+#define AS(type) (type)
+#define CLOSE_INTEGER(value) ((raw)(value))
+#define OPEN_BOOL(items) ((u8)((u8)(items) != 0))
+#define CLOSE_BOOL(value) ((raw)((value)&1))
+#define CLOSE_F16(values)                                                                          \
+    narrow_f16((pair){(f32)WITH_FULL_NANS((values).first), (f32)WITH_FULL_NANS((values).second)})
+
+#define ADD(a, b) ((a) + (b))
+#define MULTIPLY(a, b) ((a) * (b))
+#define AND(a, b) ((a) & (b))
+#define OR(a, b) ((a) | (b))
+#define XOR(a, b) ((a) ^ (b))
+#define LEAST(a, b) ((__typeof__(a))CHOOSE((b) < (a), b, a))
+#define MOST(a, b) ((__typeof__(a))CHOOSE((b) > (a), b, a))
+/* A NaN in `a` stays, because it compares false. */
+#define LEAST_OR_NAN(a, b) ((__typeof__(a))((raw)LEAST(a, b) | (raw)((b) != (b))))
+#define MOST_OR_NAN(a, b) ((__typeof__(a))((raw)MOST(a, b) | (raw)((b) != (b))))
+
+#define KEEP(value, divisor) ((void)(divisor), (value))
+#define DIVIDE(value, divisor) ((value) / (__typeof__((value)[0]))(divisor))
+
+#define ON_ONE(function, a, b) function(a, b)
+#define ON_PAIRS(function, a, b)                                                                   \
+    ((pair){function((a).first, (b).first), function((a).second, (b).second)})
+#define FINISH_ON_ONE(function, a, divisor) function(a, divisor)
+#define FINISH_ON_PAIRS(function, a, divisor)                                                      \
+    ((pair){function((a).first, divisor), function((a).second, divisor)})
+
+INLINE raw load(const char *from, size_t bytes) {
+    raw items = {0};
+    memcpy(&items, from, bytes);
+    return items;
+}
+
+INLINE void store(char *to, raw items, size_t bytes) { memcpy(to, &items, bytes); }
+
+#define UNROLLED 4
+#define EACH(index, count) _Pragma("GCC unroll 4") for (size_t index = 0; index < (count); index++)
+
+/* A step is `vectors` vectors of `bytes` each. The last items go through the same arithmetic. */
+#define KERNEL(name, type, open, close, on, function, finish)                                      \
+    INLINE void name##_step(shmt_operands all, size_t at, size_t vectors, size_t bytes) {          \
+        type totals[UNROLLED];                                                                     \
+        const char *input = all.inputs[0] + at;                                                    \
+        EACH(each, vectors) totals[each] = open(load(input + each * bytes, bytes));                \
+        for (size_t index = 1; index < all.count; index++) {                                       \
+            input = all.inputs[index] + at;                                                        \
+            EACH(each, vectors) {                                                                  \
+                type next = open(load(input + each * bytes, bytes));                               \
+                totals[each] = on(function, totals[each], next);                                   \
+            }                                                                                      \
+        }                                                                                          \
+        raw results[UNROLLED];                                                                     \
+        EACH(each, vectors) {                                                                      \
+            type total = FINISH_##on(finish, totals[each], all.divisor);                           \
+            results[each] = close(total);                                                          \
+            store(all.output + at + each * bytes, results[each], bytes);                           \
+        }                                                                                          \
+        if (all.mirror) {                                                                          \
+            EACH(each, vectors) store(all.mirror + at + each * bytes, results[each], bytes);       \
+        }                                                                                          \
+    }                                                                                              \
+    TARGET static void name(const shmt_operands *operands, size_t at, size_t end) {                \
+        shmt_operands all = *operands;                                                             \
+        for (; end - at >= UNROLLED * VECTOR_BYTES; at += UNROLLED * VECTOR_BYTES)                 \
+            name##_step(all, at, UNROLLED, VECTOR_BYTES);                                          \
+        for (; at < end; at += VECTOR_BYTES)                                                       \
+            name##_step(all, at, 1, end - at < VECTOR_BYTES ? end - at : VECTOR_BYTES);            \
+    }
+
+#define FLOAT_KERNELS(name, type, open, close, on)                                                 \
+    KERNEL(sum_##name, type, open, close, on, ADD, KEEP)                                           \
+    KERNEL(avg_##name, type, open, close, on, ADD, DIVIDE)                                         \
+    KERNEL(product_##name, type, open, close, on, MULTIPLY, KEEP)                                  \
+    KERNEL(min_##name, type, open, close, on, LEAST_OR_NAN, KEEP)                                  \
+    KERNEL(max_##name, type, open, close, on, MOST_OR_NAN, KEEP)
+
+#define INTEGER_KERNEL(name, type, function)                                                       \
+    KERNEL(name##_##type, type, AS(type), CLOSE_INTEGER, ON_ONE, function, KEEP)
+
+/* Unsigned arithmetic wraps, and gives the bits of signed arithmetic too. */
+#define INTEGER_KERNELS(bits)                                                                      \
+    INTEGER_KERNEL(sum, u##bits, ADD)                                                              \
+    INTEGER_KERNEL(product, u##bits, MULTIPLY)                                                     \
+    INTEGER_KERNEL(min, u##bits, LEAST)                                                            \
+    INTEGER_KERNEL(max, u##bits, MOST)                                                             \
+    INTEGER_KERNEL(min, i##bits, LEAST)                                                            \
+    INTEGER_KERNEL(max, i##bits, MOST)
+
+// clang-format off
+FLOAT_KERNELS(f64, f64, AS(f64), WITH_FULL_NANS, ON_ONE)
+FLOAT_KERNELS(f32, f32, AS(f32), WITH_FULL_NANS, ON_ONE)
+FLOAT_KERNELS(f16, pair, widen_f16, CLOSE_F16, ON_PAIRS)
+FLOAT_KERNELS(bf16, pair, widen_bf16, narrow_bf16, ON_PAIRS)
+INTEGER_KERNELS(8)
+INTEGER_KERNELS(16)
+INTEGER_KERNELS(32)
+INTEGER_KERNELS(64)
+INTEGER_KERNEL(and, u8, AND)
+INTEGER_KERNEL(or, u8, OR)
+INTEGER_KERNEL(xor, u8, XOR)
+KERNEL(and_bool, u8, OPEN_BOOL, CLOSE_BOOL, ON_ONE, AND, KEEP)
+KERNEL(or_bool, u8, OPEN_BOOL, CLOSE_BOOL, ON_ONE, OR, KEEP)
+KERNEL(xor_bool, u8, OPEN_BOOL, CLOSE_BOOL, ON_ONE, XOR, KEEP)
+// clang-format on
+
+/* Conversions keep the order of the items, so they use only the first vector of a pair. */
+#define LANES (VECTOR_BYTES / sizeof(float))
+typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
+
+INLINE raw spread(raw packed) {
+    halves items;
+    memcpy(&items, &packed, sizeof items);
+    return __builtin_convertvector(items, raw);
+}
+
+INLINE raw pack(raw spread_out) {
+    halves items = __builtin_convertvector(spread_out, halves);
+    return load((const char *)&items, sizeof items);
+}
+
+INLINE raw from_f16(raw items) {
+    f32 values = widen_f16(F16_PAIRS_ARE_EVEN_AND_ODD ? spread(items) : items).first;
+    return WITH_FULL_NANS(values);
+}
+
+INLINE raw to_f16(raw items) {
+    raw narrowed = narrow_f16((pair){.first = (f32)WITH_FULL_NANS((f32)items)});
+    return F16_PAIRS_ARE_EVEN_AND_ODD ? pack(narrowed) : narrowed;
+}
+
+INLINE raw from_bf16(raw items) { return WITH_FULL_NANS((f32)(spread(items) << 16)); }
+INLINE raw to_bf16(raw items) { return pack(round_to_bf16((f32)items) >> 16); }
+
+#define CONVERTER(function, in_bytes, out_bytes)                                                   \
+    TARGET static void convert_##function(char *output, const char *input, size_t items) {         \
+        for (; items >= LANES; items -= LANES) {                                                   \
+            store(output, function(load(input, LANES *in_bytes)), LANES *out_bytes);               \
+            input += LANES * in_bytes;                                                             \
+            output += LANES * out_bytes;                                                           \
+        }                                                                                          \
+        if (items) store(output, function(load(input, items *in_bytes)), items *out_bytes);        \
+    }
+
+// clang-format off
+CONVERTER(from_f16, 2, 4)
+CONVERTER(from_bf16, 2, 4)
+CONVERTER(to_f16, 4, 2)
+CONVERTER(to_bf16, 4, 2)
+
+/* In the order of `shmt_op`. */
+#define FLOAT_ROW(name) {sum_##name, avg_##name, product_##name, min_##name, max_##name}
+#define INTEGER_ROW(sign, bits) \
+    {sum_u##bits, NULL, product_u##bits, min_##sign##bits, max_##sign##bits, and_u8, or_u8, xor_u8}
+
+const shmt_variant VARIANT = {
+    .name = VARIANT_NAME,
+    .runs_here = runs_here,
+    .kernels = {
+        [SHMT_FLOAT64] = FLOAT_ROW(f64),
+        [SHMT_FLOAT32] = FLOAT_ROW(f32),
+        [SHMT_FLOAT16] = FLOAT_ROW(f16),
+        [SHMT_BFLOAT16] = FLOAT_ROW(bf16),
+        [SHMT_INT8] = INTEGER_ROW(i, 8),
+        [SHMT_INT16] = INTEGER_ROW(i, 16),
+        [SHMT_INT32] = INTEGER_ROW(i, 32),
+        [SHMT_INT64] = INTEGER_ROW(i, 64),
+        [SHMT_UINT8] = INTEGER_ROW(u, 8),
+        [SHMT_UINT16] = INTEGER_ROW(u, 16),
+        [SHMT_UINT32] = INTEGER_ROW(u, 32),
+        [SHMT_UINT64] = INTEGER_ROW(u, 64),
+        [SHMT_BOOL] = {or_bool, NULL, and_bool, and_bool, or_bool, and_bool, or_bool, xor_bool},
+    },
+    .widen = {[SHMT_FLOAT16] = convert_from_f16, [SHMT_BFLOAT16] = convert_from_bf16},
+    .narrow = {[SHMT_FLOAT16] = convert_to_f16, [SHMT_BFLOAT16] = convert_to_bf16},
+};
+// clang-format on
