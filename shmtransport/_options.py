@@ -40,14 +40,18 @@ def make_options(
     return Options(_transports(transports), _authkey(authkey), insecure, ring_bytes, limit)
 
 
-def _within(name: str, value: int, allowed: range) -> int:
+def whole_number(name: str, value: int, least: int, most: int = 1 << 62) -> int:
     try:
         value = operator.index(value)
     except TypeError:
-        raise TypeError(f"{name} must be a whole number of bytes, not {value!r}") from None
-    if value not in allowed:
-        raise ValueError(f"{name} must be from {allowed[0]} to {allowed[-1]}, not {value}")
+        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
     return value
+
+
+def _within(name: str, value: int, allowed: range) -> int:
+    return whole_number(name, value, allowed[0], allowed[-1])
 
 
 def _transports(given: Iterable[str] | None) -> tuple[str, ...]:

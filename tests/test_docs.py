@@ -24,12 +24,19 @@ def test_python_example_runs(tmp_path, page, word):
     assert output == f"b'{word}' over shm-memfd\n"
 
 
-def test_rpc_example_runs_under_torchrun(tmp_path):
-    (tmp_path / "example.py").write_text(example("docs/pytorch.md", "python"))
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [
+        ("pytorch", "tensor([2., 2.])\n{('worker1', 'shm-memfd')}\n"),
+        ("queue", "['step', 7] over shm-memfd\n"),
+    ],
+)
+def test_example_runs_under_torchrun(tmp_path, page, expected):
+    (tmp_path / "example.py").write_text(example(f"docs/{page}.md", "python"))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     alone = in_namespaces("export TP_SOCKET_IFNAME=lo GLOO_SOCKET_IFNAME=lo")
     output = subprocess.check_output([*alone, *torchrun, tmp_path / "example.py"], text=True)
-    assert output == "tensor([2., 2.])\n{('worker1', 'shm-memfd')}\n"
+    assert output == expected
 
 
 def test_matrix_example_loads():

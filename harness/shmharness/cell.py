@@ -10,6 +10,7 @@ Transport = Literal["shm-memfd", "shm-posix", "uds", "tcp"]
 StockTransport = Literal["tensorpipe-shm", "tensorpipe-uv"]
 Channel = Literal["basic", "cma", "mpt_uv"]
 Suite = Literal["conformance", "rpc"]
+Workload = Literal["pipe", "queue", "store", "collectives"]
 Share = Literal["ipc+tcp", "tcp", "network", "folder"]
 MAIN, PEER, DONOR = "main", "peer", "donor"
 WATCHER, KILLER = "watcher", "killer"  # beside a command
@@ -84,6 +85,7 @@ class Cell:
     address: Literal["unix", "tcp"] = "unix"
     timeout: float = 300.0
     fault: str | None = None  # run this in place of the conformance suite
+    workload: Workload = "pipe"  # any other runs in place of the suite, with or without a fault
     rounds: int = 1
     suite: Suite = "conformance"
     tests: str = ""  # pytest's -k, for the RPC suite
@@ -103,6 +105,10 @@ class Cell:
         if self.peer:
             return [sys.executable, "-m", "shmharness.peers", self.peer, str(self.message_size)]
         return self.command
+
+    @property
+    def plays_rounds(self) -> bool:
+        return bool(self.fault) or self.workload != "pipe"
 
     @property
     def stock_transport(self) -> str | None:

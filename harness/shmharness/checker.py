@@ -10,7 +10,7 @@ from shmharness.history import Event
 from shmharness.outcome import FaultRecord, Problem
 
 _Fingerprint = tuple[int, int]
-_SET_UP = ("listen", "connect", "accept")
+_SET_UP = ("listen", "connect", "accept", "join")
 
 
 @dataclass
@@ -22,16 +22,17 @@ class Judgement:
 
 @dataclass
 class _Stream:
-    """The messages of one pipe, in one direction."""
+    """The messages from one process to one other."""
 
     sender: str = ""
     receiver: str = ""
     transport: str = ""
+    buffered: bool = False  # a completed send may still be in the sender's own memory
+    via: str = ""  # a process that keeps the messages on their way
     attempts: list[_Fingerprint] = field(default_factory=list)
     completed: set[int] = field(default_factory=set)
     abandoned: set[int] = field(default_factory=set)
     received: list[_Fingerprint] = field(default_factory=list)
-    closed_at: dict[str, float] = field(default_factory=dict)
 
 
 class _Round:
@@ -43,6 +44,7 @@ class _Round:
             if "stream" in event:
                 _follow(self.streams[event["stream"]], event)
         self.pids = {event["process"]: event["pid"] for event in self.of["spawn"]}
+        self.ranks = {event["by"]: event["rank"] for event in self.of["member"]}
         self.exits = {event["process"]: event["code"] for event in self.of["exit"]}
         faults = self.of["fault"]
         self.killed = {name: fault["at"] for fault in faults for name in fault.get("kills", ())}
@@ -61,6 +63,8 @@ def _follow(stream: _Stream, event: Event) -> None:
     match event["kind"]:
         case "sending":
             stream.sender, stream.transport = event["by"], event["transport"]
+            stream.buffered = event.get("buffered", False) or stream.transport == "tcp"
+            stream.via = event.get("via", "")
         case "receiving":
             stream.receiver = event["by"]
         case "send":
@@ -71,8 +75,6 @@ def _follow(stream: _Stream, event: Event) -> None:
             stream.abandoned.add(len(stream.attempts) - 1)
         case "received":
             stream.received.append((event["size"], event["crc"]))
-        case "close":
-            stream.closed_at[event["by"]] = event["t"]
 
 
 def judge(events: Sequence[Event]) -> Judgement:
@@ -103,8 +105,9 @@ def _delivery(this: _Round, name: str, stream: _Stream) -> Iterator[Problem]:
             yield Problem(check, f"in {name}, message {index} ({message[0]} bytes) {what}")
             return
 
-    # TCP promises a gapless prefix when the sender dies; the others promise everything.
-    cut_short = stream.transport == "tcp" and stream.sender in this.killed
+    # What waits in a process dies with it, and then a gapless prefix is all that is promised.
+    keeper = stream.via or (stream.sender if stream.buffered else "")
+    cut_short = keeper in this.killed
     missing = [place for place in places[len(stream.received) :] if place in stream.completed]
     corrupted = this.corrupted_at < math.inf
     if missing and not (cut_short or corrupted or stream.receiver in this.killed):
@@ -132,24 +135,48 @@ def _errors(this: _Round) -> Iterator[Problem]:
             if not this.is_explained(error, text):
                 yield Problem("unnamed-cause" if this.may_suffer(error) else "wrong-error", detail)
             continue
-        stream = this.streams[error["stream"]]
-        peer = stream.sender if error["by"] == stream.receiver else stream.receiver
-        true_from = {
-            "PeerClosedError": stream.closed_at.get(peer, math.inf),
-            "PeerDiedError": min(this.killed.get(peer, math.inf), this.corrupted_at),
-            "ProtocolError": this.corrupted_at,
-        }
+        true_of = [peer for peer in _peers(this, error) if _is_true(this, error, peer)]
         if error["type"] == "TimeoutError":
             yield Problem("hang", detail)
-        elif error["t"] < true_from.get(error["type"], math.inf):
+        elif not true_of:
             yield Problem("wrong-error", detail)
-        elif f"pid {this.pids.get(peer)} " not in text:
-            yield Problem("unnamed-cause", f"{detail} (it does not name {peer})")
+        elif not any(_names(this, text, peer) for peer in true_of):
+            yield Problem("unnamed-cause", f"{detail} (it does not name {' or '.join(true_of)})")
+
+
+def _peers(this: _Round, error: Event) -> list[str]:
+    if "peers" in error:
+        return list(error["peers"])
+    stream = this.streams[error["stream"]]
+    return [stream.sender if error["by"] == stream.receiver else stream.receiver]
+
+
+def _is_true(this: _Round, error: Event, peer: str) -> bool:
+    closes = (
+        close["t"]
+        for close in this.of["close"]
+        if close["by"] == peer and error.get("stream") in (None, close["stream"])
+    )
+    match error["type"]:
+        case "PeerClosedError":
+            true_from = min(closes, default=math.inf)
+        case "PeerDiedError":
+            true_from = min(this.killed.get(peer, math.inf), this.corrupted_at)
+        case "ProtocolError":
+            true_from = this.corrupted_at
+        case _:
+            true_from = math.inf
+    return bool(error["t"] >= true_from)
+
+
+def _names(this: _Round, text: str, peer: str) -> bool:
+    has_rank = peer not in this.ranks or f"rank {this.ranks[peer]} " in text
+    return has_rank and f"pid {this.pids.get(peer)} " in text
 
 
 def _selections(this: _Round) -> Iterator[Problem]:
-    expected = this.of["round"][0]["expect"]
     for event in this.of["connected"]:
+        expected = event.get("expect") or this.of["round"][0]["expect"]
         reasons = "\n".join(event["selection"])
         if event["transport"] != expected and not this.is_explained(event, reasons):
             detail = f"{event['by']} got {event['transport']}, not {expected}:\n{reasons}"
@@ -164,10 +191,10 @@ def _fault_record(this: _Round, fault: Event) -> FaultRecord:
     return FaultRecord(fault["name"], fault["at"], fired, fault["detail"], len(victims), noticed_ms)
 
 
-def doubts(faults: Sequence[FaultRecord], messages: int) -> list[Problem]:
-    """Why a cell in which nothing went wrong may still have shown nothing."""
+def doubts(faults: Sequence[FaultRecord], messages: int, *, calm: bool = False) -> list[Problem]:
+    """Why a cell in which nothing went wrong may still have shown nothing. A `calm` one has no fault."""
     found = [Problem("did-not-fire", fault.detail) for fault in faults if not fault.fired]
-    if not faults:
+    if not (faults or calm):
         found.append(Problem("did-not-fire", "no fault was injected"))
     if not messages:
         found.append(Problem("no-traffic", "no message arrived"))

@@ -7,7 +7,12 @@ from shmharness.faults.catalog import FAULTS, FAULTS_FOR_COMMANDS
 
 
 def first_conflict(cell: Cell) -> str | None:
-    return _command_conflict(cell) or _condition_conflict(cell) or _suite_conflict(cell)
+    return (
+        _command_conflict(cell)
+        or _condition_conflict(cell)
+        or _suite_conflict(cell)
+        or _workload_conflict(cell)
+    )
 
 
 def _command_conflict(cell: Cell) -> str | None:
@@ -62,4 +67,17 @@ def _suite_conflict(cell: Cell) -> str | None:
         return f"the channel {cell.channel} goes only with tensorpipe-shm or tensorpipe-uv"
     if cell.expect != cell.transport and "tensorpipe" in cell.expect + cell.transport:
         return "stock TensorPipe is only ever forced: name it in transport, and leave expect out"
+    return None
+
+
+def _workload_conflict(cell: Cell) -> str | None:
+    if cell.workload == "pipe":
+        return None
+    workload = f'workload = "{cell.workload}"'
+    if cell.command_line or cell.suite != "conformance" or cell.expect == "none":
+        return f"{workload} runs in place of any suite or command, on a transport that works"
+    if cell.fault and not FAULTS[cell.fault].strikes_groups:
+        return f"the fault {cell.fault} is for pipes, and not for {workload}"
+    if cell.address == "unix" and not (cell.workload == "queue" and cell.conditions.share):
+        return f"{workload} needs a tcp address, and containers with a network between them"
     return None

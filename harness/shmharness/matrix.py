@@ -116,7 +116,9 @@ def _make_cell(name: str, settings: Settings, where: str) -> Cell:
         raise CannotRunError(
             f'{where}: cell {name!r} has to name its transport, as in expect = "shm-memfd"'
         )
-    over_tcp = settings.transport == "tcp" if not conditions.share else conditions.share != "folder"
+    is_group = settings.workload != "pipe"
+    needs_tcp = settings.transport == "tcp" or is_group
+    over_tcp = conditions.share != "folder" if conditions.share else needs_tcp
     fault = None if settings.fault == "none" else settings.fault
     values |= {
         "id": name,
@@ -124,12 +126,18 @@ def _make_cell(name: str, settings: Settings, where: str) -> Cell:
         "expect": expect,
         "address": settings.address or ("tcp" if over_tcp else "unix"),
         "fault": fault,
-        "rounds": settings.rounds or (FAULTS[fault].rounds if fault else 1),
+        "rounds": settings.rounds or _default_rounds(fault, is_group=is_group),
     }
     cell = Cell(**{field.name: values[field.name] for field in dataclasses.fields(Cell)})
     if conflict := first_conflict(cell):
         raise CannotRunError(f"{where}: cell {name!r}: {conflict}")
     return cell
+
+
+def _default_rounds(fault: str | None, *, is_group: bool) -> int:
+    if is_group:  # each size of ring and message, and each place of the victim
+        return min(FAULTS[fault].rounds, 6) if fault else 6
+    return FAULTS[fault].rounds if fault else 1
 
 
 def recheck(cell: Cell, name: str, where: str) -> Cell:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from shmharness.cell import Channel, Share, StockTransport, Suite, Transport
+from shmharness.cell import Channel, Share, StockTransport, Suite, Transport, Workload
 from shmharness.engines.docker_line import PASS_THROUGH
 from shmharness.errors import CannotRunError
 from shmharness.faults.catalog import FAULTS
@@ -125,6 +125,7 @@ class Settings(_Table):
     address: Literal["unix", "tcp"] | None = None
     timeout: Annotated[float, Field(gt=0)] = 300.0
     fault: Annotated[str, AfterValidator(_fault)] = "none"
+    workload: Workload = "pipe"
     rounds: Annotated[int, Field(ge=1, le=100_000)] | None = None
     suite: Suite = "conformance"
     tests: str = ""

@@ -37,8 +37,10 @@ class Outlet(abc.ABC):
 
 
 class _Fanout(_native.Fanout):
+    peers: list[str]
+
     def _failure(self, problem: str, amount: int) -> Exception:
-        return failure(problem, "its readers")
+        return failure(problem, " and ".join(self.peers))
 
 
 class RingOutlet(Outlet):
@@ -46,7 +48,7 @@ class RingOutlet(Outlet):
 
     def __init__(self, mapping: _native.Mapping) -> None:
         self.end = _Fanout(mapping, DEFAULT_MAX_MESSAGE_BYTES)
-        self._peers: list[str] = []
+        self._peers = self.end.peers = []
         self._sockets: list[socket.socket] = []
         self._cut_off: Exception | None = None
 

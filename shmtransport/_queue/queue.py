@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Self
 from shmtransport import _interfaces
 from shmtransport._address import Address, TcpAddress, parse_address
 from shmtransport._objects import load
-from shmtransport._options import Deadline, make_options
+from shmtransport._options import Deadline, make_options, whole_number
 from shmtransport._queue import reader
 from shmtransport._queue.failures import QueuePipe, failure
 from shmtransport._queue.handle import Handle, Reader
@@ -52,11 +52,11 @@ class MessageQueue:
         address: str | None = None,
         transports: Iterable[str] | None = None,
     ) -> None:
-        n_reader = _count("n_reader", n_reader, 0, _MOST_READERS)
-        n_local_reader = _count("n_local_reader", n_local_reader, 0, n_reader)
-        max_chunks = _count("max_chunks", max_chunks, 1)
+        n_reader = whole_number("n_reader", n_reader, 0, _MOST_READERS)
+        n_local_reader = whole_number("n_local_reader", n_local_reader, 0, n_reader)
+        max_chunks = whole_number("max_chunks", max_chunks, 1)
         ring_bytes = min(
-            _count("max_chunk_bytes", max_chunk_bytes, 1) * max_chunks, MOST_RING_BYTES
+            whole_number("max_chunk_bytes", max_chunk_bytes, 1) * max_chunks, MOST_RING_BYTES
         )
         given = range(n_local_reader) if local_reader_ranks is None else local_reader_ranks
         ranks = list(map(operator.index, given))
@@ -101,7 +101,10 @@ class MessageQueue:
         """Every rank of the group calls this. Ranks are counted within the group."""
         ranks = Ranks(pg)
         with ranks.together() as places:
-            places[0] = _interfaces.place(), _count("writer_rank", writer_rank, 0, ranks.size - 1)
+            places[0] = (
+                _interfaces.place(),
+                whole_number("writer_rank", writer_rank, 0, ranks.size - 1),
+            )
         if len(named := {writer for _, writer in places}) > 1:
             raise ValueError(f"the ranks disagree on writer_rank: {sorted(named)}")
         with contextlib.ExitStack() as unless_formed:
@@ -249,17 +252,6 @@ class MessageQueue:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a queue cannot be pickled or copied; pass its export_handle()")
-
-
-def _count(name: str, value: int, least: int, most: int = 1 << 62) -> int:
-    try:
-        value = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
-    if not least <= value <= most:
-        bound = f"at least {least}" if value < least else f"at most {most}"
-        raise ValueError(f"{name} must be {bound}, not {value}")
-    return value
 
 
 def _where(address: str | None, connect_ip: str | None, *, all_local: bool) -> Address:

@@ -158,3 +158,48 @@ def test_line_cut_short_by_a_kill_does_not_hide_the_next(tmp_path):
     follower = history.Follower(tmp_path)
     path.write_text('{"t":1,"kind":"a"}\n{"t":2,"ki{"t":3,"kind":"b"}\n{"t":4,')
     assert [each["kind"] for each in follower.events()] == ["a", "b"]
+
+
+def group_error(words, *, kind="PeerDiedError", killed=("second",)):
+    return [
+        event("round", expect="uds"),
+        *(event("spawn", process=name, pid=pid) for name, pid in [("first", 11), ("second", 12)]),
+        *(event("member", name, rank=rank) for name, rank in [("first", 1), ("second", 2)]),
+        fault(kills=killed),
+        event("error", "hub", call="enqueue", peers=["first", "second"], type=kind, message=words),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("events", "expected"),
+    [
+        (group_error("rank 2 (pid 12 on 'host') died"), []),
+        (group_error("rank 1 (pid 11 on 'host') died"), ["unnamed-cause"]),
+        (group_error("pid 12 on 'host' died"), ["unnamed-cause"]),
+        (group_error("rank 2 (pid 12 on 'host') died", killed=()), ["wrong-error"]),
+        (group_error("rank 1 (pid 11 on 'host') closed", kind="PeerClosedError"), ["wrong-error"]),
+    ],
+)
+def test_an_error_in_a_group_has_to_name_the_rank_that_it_is_true_of(events, expected):
+    assert checks(events) == expected
+
+
+@pytest.mark.parametrize(
+    ("keeper", "killed", "expected"),
+    [
+        ({"buffered": True}, "sender", []),
+        ({"buffered": False}, "sender", ["lost"]),
+        ({"via": "master"}, "master", []),
+        ({"via": "master"}, "sender", ["lost"]),
+    ],
+)
+def test_only_the_death_of_its_keeper_excuses_a_missing_tail(keeper, killed, expected):
+    events = stream_round([1, 2, 3], [1], ending=None, killed=[killed])
+    events[3] |= keeper
+    assert checks(events) == expected
+
+
+def test_a_member_is_held_to_its_own_expected_transport():
+    connected = event("connected", "reader", transport="uds", selection=[])
+    assert checks([event("round", expect="shm-memfd"), connected | {"expect": "uds"}]) == []
+    assert checks([event("round", expect="uds"), connected | {"expect": "tcp"}]) == ["selection"]

@@ -80,6 +80,13 @@ def test_bad_usage_is_a_message_and_status_2(arguments, words, tmp_path):
     assert "Traceback" not in done.stderr
 
 
+def test_bench_broadcast_runs_beside_gloo():
+    arguments = ("--only", "1 reader, streaming", "--rounds", 1, "--seconds", 0, "--json")
+    (case,) = json.loads(shmharness("bench", "broadcast", *arguments).stdout)["cases"]
+    assert case["peers"][-1]["peer"] == "Gloo"
+    assert case["peers"][-1]["ratio"] == pytest.approx(case["peers"][-1]["figure"] / case["ours"])
+
+
 def test_bench_reports_a_ratio_to_each_peer():
     done = shmharness("bench", "pipe", "--only", "one CPU", "--rounds", 1, "--seconds", 0, "--json")
     (case,) = json.loads(done.stdout)["cases"]

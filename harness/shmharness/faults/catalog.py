@@ -16,9 +16,13 @@ class Entry(NamedTuple):
     needs: Need | None = None
     uses_engine: bool = False
     program: str | None = None
+    strikes_groups: bool = True
 
 
-_RING = Need("a shared-memory transport", lambda cell: cell.expect.startswith("shm"))
+_RING = Need(
+    "a shared-memory transport, and a pipe or a queue",
+    lambda cell: cell.expect.startswith("shm") and cell.workload in ("pipe", "queue"),
+)
 _OWN_SHM = Need(
     "a writable /dev/shm of the cell's own; the host's is never touched",
     lambda cell: cell.conditions.real_shm_size and cell.conditions.shm == "normal",
@@ -43,13 +47,13 @@ FAULTS = {
     "container-kill": Entry(2, _PAIR, uses_engine=True),
     "container-pause": Entry(2, uses_engine=True),
     "donor-kill": Entry(2, _DONOR, uses_engine=True),
-    "set-up-descriptors": Entry(1),
-    "set-up-errors": Entry(1, program="strace"),
-    "set-up-kills": Entry(1, program="strace"),
-    "strangers": Entry(2),
-    "crowd": Entry(1),
-    "memory": Entry(1, _MEMORY),
-    "huge-message": Entry(1),
+    "set-up-descriptors": Entry(1, strikes_groups=False),
+    "set-up-errors": Entry(1, program="strace", strikes_groups=False),
+    "set-up-kills": Entry(1, program="strace", strikes_groups=False),
+    "strangers": Entry(2, strikes_groups=False),
+    "crowd": Entry(1, strikes_groups=False),
+    "memory": Entry(1, _MEMORY, strikes_groups=False),
+    "huge-message": Entry(1, strikes_groups=False),
     "kill-worker": Entry(1, Need("a command", lambda cell: cell.command_line)),
 }
 FAULTS_FOR_COMMANDS = ("shm-fill", "kill-worker")

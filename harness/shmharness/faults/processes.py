@@ -83,10 +83,15 @@ def _fork_on_signal() -> None:
     """The handler often runs inside a wait, so the child is born in the middle of a message."""
 
     def meddle() -> None:
-        for call in (lambda: ends.held.pipe.send(b"from the child", 0), ends.held.pipe.poll):
+        *calls, close = ends.held.meddlings or [
+            lambda: ends.held.pipe.send(b"from the child", 0),
+            ends.held.pipe.poll,
+            lambda: ends.held.pipe.close(0),
+        ]
+        for call in calls:
             with contextlib.suppress(shmtransport.TransportError, TimeoutError):
                 call()
-        ends.held.pipe.close(0)
+        close()
         history.record("forked", pid=os.getpid())
 
     signal.signal(_FORK_SIGNAL, lambda *_: ends.fork_lingering_child(meddle))
@@ -126,4 +131,4 @@ def _limit_descriptors(pid: int, spare: int) -> tuple[tuple[int, int], bool]:
 def exhaust_descriptors(scene: Scene) -> None:
     limits = [short_of_descriptors(process, 0) for process in scene.processes.values()]
     fired = [scene.cleanup.enter_context(limit) for limit in limits]
-    scene.fault("neither end can open another descriptor", fired=all(fired))
+    scene.fault("no process can open another descriptor", fired=all(fired))

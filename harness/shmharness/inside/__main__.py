@@ -56,7 +56,7 @@ def _run(stage: Stage) -> Outcome:
             found.problems = _selection_problems(stage, found.connections[0])
         found.problems += second_opinion.consult(stage.cell, probed, found)
     if not found.problems:
-        (run_scenario if stage.cell.fault else _SUITES[stage.cell.suite])(stage, found)
+        (run_scenario if stage.cell.plays_rounds else _SUITES[stage.cell.suite])(stage, found)
     return found
 
 

@@ -16,6 +16,8 @@ from shmharness.outcome import Connection
 class _Held:
     listener: shmtransport.Listener
     pipe: shmtransport.Pipe
+    # What a forked child tries, the last being a close; by default, on the pipe.
+    meddlings: list[Callable[[], object]] | None = None
 
 
 held = _Held()

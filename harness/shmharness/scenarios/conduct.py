@@ -11,7 +11,7 @@ from shmharness.inside.agent import HangError
 from shmharness.inside.scene import Scene
 from shmharness.inside.stage import Stage
 from shmharness.outcome import Outcome, Problem
-from shmharness.scenarios import crowding, setting_up, streaming
+from shmharness.scenarios import crowding, grouping, setting_up, streaming
 from shmharness.scenarios.streaming import Step
 
 _MOST_PROBLEMS = 20
@@ -22,7 +22,11 @@ def _once(step: Step) -> Callable[[], Iterable[Step]]:
 
 
 def _in_stream(strike: Step, prepare: Step = streaming.nothing) -> Callable[[], Iterable[Step]]:
-    return _once(partial(streaming.play, strike, prepare))
+    def play(scene: Scene) -> None:
+        scenario = streaming if scene.stage.cell.workload == "pipe" else grouping
+        scenario.play(strike, prepare, scene)
+
+    return _once(play)
 
 
 # For each fault in the catalog, the rounds that one of a cell's `rounds` stands for.
@@ -64,10 +68,10 @@ def _play(stage: Stage, number: int, step: Step) -> checker.Judgement:
 
 def run_scenario(stage: Stage, found: Outcome) -> None:
     cell, started = stage.cell, time.monotonic()
-    assert cell.fault
+    scenario = SCENARIOS[cell.fault] if cell.fault else _in_stream(streaming.nothing)
     history.join(stage.folder, "conductor")
     history.record("history", format=history.FORMAT, cell=cell.id, seed=stage.job.seed)
-    steps = (step for _ in range(cell.rounds) for step in SCENARIOS[cell.fault]())
+    steps = (step for _ in range(cell.rounds) for step in scenario())
     for number, step in enumerate(steps):
         judgement = _play(stage, number, step)
         found.messages_checked += judgement.messages
@@ -81,5 +85,5 @@ def run_scenario(stage: Stage, found: Outcome) -> None:
             found.problems = [Problem(each.check, f"{each.detail} [{when}]") for each in problems]
             found.verdict = "fail"
             return
-    found.problems = checker.doubts(found.faults, found.messages_checked)
+    found.problems = checker.doubts(found.faults, found.messages_checked, calm=not cell.fault)
     found.verdict = "unknown" if found.problems else "pass"

@@ -1,7 +1,7 @@
 """Rounds in which a fault strikes a running stream."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from shmharness.inside.scene import Scene
@@ -38,12 +38,20 @@ def _connect(scene: Scene) -> bool:
 
 
 def run_stream(scene: Scene, sender: str, receiver: str, strike: Step = nothing) -> None:
-    ends = [scene.processes[sender], scene.processes[receiver]]
     stop_file = scene.stage.folder / "stop"
     scene.cleanup.callback(stop_file.unlink, missing_ok=True)
+    scene.processes[sender].start(stream.send, scene.random.getrandbits(32), str(stop_file))
+    scene.processes[receiver].start(stream.receive, scene.random.getrandbits(32))
+    strike_traffic(scene, [sender, receiver], strike)
+
+
+def strike_traffic(
+    scene: Scene, busy: list[str], strike: Step, dispensable: Collection[str] = ()
+) -> None:
+    """Strike once messages flow. Unless that kills one whom the others need, then stop them."""
 
     def has_ended() -> bool:
-        return any(end.is_done() for end in ends)
+        return any(scene.processes[name].is_done() for name in busy if name not in scene.killed)
 
     def await_messages(count: int) -> None:
         enough = len(scene.history.find("received")) + count
@@ -52,18 +60,18 @@ def run_stream(scene: Scene, sender: str, receiver: str, strike: Step = nothing)
             lambda: has_ended() or len(scene.history.find("received")) >= enough,
         )
 
-    ends[0].start(stream.send, scene.random.getrandbits(32), str(stop_file))
-    ends[1].start(stream.receive, scene.random.getrandbits(32))
-    await_messages(scene.random.randint(1, 20))
+    await_messages(scene.random.randint(1, 20) * (len(busy) - 1))
     time.sleep(scene.random.uniform(0, 0.002))
+    killed_before = set(scene.killed)
     if has_ended():
         scene.fault("the stream ended before the fault", fired=False)
     else:
         strike(scene)
-    survivors = [name for name in (sender, receiver) if name not in scene.killed]
-    if len(survivors) == 2:  # else the survivor has to notice by itself
-        await_messages(_MESSAGES_AFTER_FAULT)
-        stop_file.touch()
+    survivors = [name for name in busy if name not in scene.killed]
+    if scene.killed - killed_before <= set(dispensable):
+        if len(survivors) > 1:
+            await_messages(_MESSAGES_AFTER_FAULT * (len(survivors) - 1))
+        (scene.stage.folder / "stop").touch()
     for name in survivors:
         scene.result_of(name)
 

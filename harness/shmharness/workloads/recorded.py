@@ -1,7 +1,7 @@
 """Calls on a pipe, each written to the history."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import shmtransport
@@ -16,7 +16,7 @@ class EndedError(Exception):
 
 
 @contextlib.contextmanager
-def calling(call: str, **where: str) -> Iterator[None]:
+def calling(call: str, **where: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -30,6 +30,13 @@ def connect(address: str, options: dict[str, Any], timeout: float = PATIENCE) ->
         pipe = shmtransport.connect(address, timeout, **options)
     history.record("connected", **vars(describe(pipe)))
     return pipe
+
+
+def set_up(step: Callable[..., object], *arguments: object) -> tuple[object, ...]:
+    """The step's result in a tuple, which is empty if it raised."""
+    with contextlib.suppress(EndedError), calling("join"):
+        return (step(*arguments),)
+    return ()
 
 
 class Stream:

@@ -3,10 +3,10 @@
 import mmap
 import os
 import random
-import time
 
 from shmharness.inside.ends import held
 from shmharness.payloads import payload
+from shmharness.workloads.member import pause
 from shmharness.workloads.recorded import Stream
 
 NAME = "the stream"
@@ -19,11 +19,6 @@ def _capacity() -> int:
     return held.pipe.ring_bytes or _SOCKET_BYTES
 
 
-def _pause(chance: random.Random) -> None:
-    if chance.random() < 0.2:
-        time.sleep(chance.uniform(0, 0.003))
-
-
 def send(seed: int, stop_file: str) -> None:
     stream, chance = Stream(held.pipe, NAME), random.Random(seed)
     with stream.open("sending"):
@@ -33,7 +28,7 @@ def send(seed: int, stop_file: str) -> None:
             )
             give_up_after = 0.0005 if chance.random() < 0.1 else None
             stream.send(payload(chance.getrandbits(32), size), give_up_after)
-            _pause(chance)
+            pause(chance)
 
 
 def receive(seed: int) -> None:
@@ -45,7 +40,7 @@ def receive(seed: int) -> None:
     with stream.open("receiving"):
         while True:
             stream.receive(chance.choice([buffer, None]), selecting=selecting)
-            _pause(chance)
+            pause(chance)
 
 
 def send_huge() -> None:

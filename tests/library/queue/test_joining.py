@@ -126,8 +126,8 @@ def test_a_reader_with_no_transport_fails_the_writer_too():
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
     [
-        ((1, 2), ValueError, "n_local_reader must be at most 1"),
-        ((-1, 0), ValueError, "n_reader must be at least 0"),
+        ((1, 2), ValueError, "n_local_reader must be from 0 to 1"),
+        ((-1, 0), ValueError, "n_reader must be from 0"),
         ((2, 2, [1, 1]), ValueError, "2 different ranks"),
         ((2, 2, [1]), ValueError, "2 different ranks"),
         ((1, 1, None, 0), ValueError, "max_chunk_bytes"),
