@@ -96,3 +96,33 @@ class Switchboard:
         """The pipes on which a call may go on; none after a timeout, a signal or `wake`."""
     def wake(self) -> None: ...
     def close(self) -> None: ...
+
+class Workspace:
+    """A subclass words the errors, in `_refusal`, `_failure` and `_mismatch`."""
+
+    def __init__(
+        self,
+        mapping: Mapping,
+        sides: tuple[int, ...],
+        timeout: float | None,
+        vigil: float,
+        threads: int,
+        sliced_from: int,
+        /,
+    ) -> None: ...
+    def reduce(self, buffer: Buffer, op: str, dtype: str | None, root: int, /) -> None: ...
+    def reduce_scatter(
+        self, output: Buffer, inputs: Sequence[Buffer], op: str, dtype: str | None, /
+    ) -> None: ...
+    def exchange(
+        self, label: str, sends: Sequence[Buffer | None], receives: Sequence[Buffer | None], /
+    ) -> None: ...
+    def close(self) -> None:
+        """Say goodbye. Any thread may; a call that is waiting raises ClosedError."""
+    def abandon(self) -> None:
+        """Give up, so that the others raise PeerDiedError. Any thread may."""
+    @property
+    def bytes_moved(self) -> int:
+        """The payload that this member has copied into the workspace, and out of it."""
+    @staticmethod
+    def _least_bytes(members: int, /) -> int: ...

@@ -41,8 +41,12 @@ int shmt_segment_map(shmt_segment *segment, int descriptor, size_t size, size_t 
     return error;
 }
 
+bool shmt_segment_is_inherited(const shmt_segment *segment) {
+    return segment->generation != generation;
+}
+
 void shmt_segment_unmap(shmt_segment *segment) {
-    if (segment->base && segment->generation == generation) {
+    if (segment->base && !shmt_segment_is_inherited(segment)) {
         shmt_life_release(segment->life);
         munmap(segment->base - segment->lead, segment->lead + segment->size);
     }

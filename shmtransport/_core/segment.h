@@ -17,6 +17,8 @@ typedef struct {
 
 /* Returns 0 or an errno. The descriptor stays the caller's. */
 int shmt_segment_map(shmt_segment *, int descriptor, size_t size, size_t life_offset);
+/* Whether this is a forked child, where the mapping is gone. */
+bool shmt_segment_is_inherited(const shmt_segment *);
 void shmt_segment_unmap(shmt_segment *);
 
 #endif

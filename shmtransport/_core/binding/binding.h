@@ -57,7 +57,7 @@ typedef struct Operation {
     { name, (PyCFunction)(void (*)(void))function, flags, doc }
 #define FAST (METH_FASTCALL | METH_KEYWORDS)
 
-extern PyType_Spec endpoint_spec, enqueuer_spec, fanout_spec, switchboard_spec;
+extern PyType_Spec endpoint_spec, enqueuer_spec, fanout_spec, switchboard_spec, workspace_spec;
 extern PyTypeObject *endpoint_type, *fanout_type, *mapping_type, *block_type;
 
 /* blocking.c. Those that return an int give -1 with an exception set. */

@@ -118,7 +118,8 @@ PyMODINIT_FUNC PyInit__native(void) {
         !(endpoint_type = add_type(module, &endpoint_spec)) ||
         !(fanout_type = add_type(module, &fanout_spec)) || !add_type(module, &enqueuer_spec) ||
         !add_type(module, &switchboard_spec) || !(mapping_type = add_type(module, &mapping_spec)) ||
-        !(block_type = add_type(module, &block_spec)) || add_array_functions(module))
+        !(block_type = add_type(module, &block_spec)) || !add_type(module, &workspace_spec) ||
+        add_array_functions(module))
         Py_CLEAR(module);
     Py_XDECREF(table);
     return module;

@@ -1,0 +1,102 @@
+/* Collectives through a fixed piece of shared memory. Members go by their place in the group.
+ *
+ * One thread at a time makes the calls that every member makes. They block.
+ */
+#ifndef SHMT_WORKSPACE_H
+#define SHMT_WORKSPACE_H
+
+#include "../segment.h"
+#include "../wait.h"
+#include "crew.h"
+#include "kernels.h"
+#include "workspace_layout.h"
+
+typedef enum {
+    SHMT_DONE,
+    SHMT_MISMATCH, /* no buffer has changed, and `shmt_asked` says why */
+    SHMT_ENDED,    /* for good, and `shmt_ending_of` says why */
+    SHMT_NO_MEMORY /* the call has not begun */
+} shmt_outcome;
+
+/* What the culprit did. */
+typedef enum {
+    SHMT_NO_CAUSE,
+    SHMT_CLOSED,
+    SHMT_DIED,
+    SHMT_GAVE_UP,
+    SHMT_LATE,
+    SHMT_SCRIBBLED, /* was done to its memory */
+    SHMT_CAUSES
+} shmt_cause;
+
+typedef struct {
+    shmt_cause cause;
+    unsigned culprit, witness;
+} shmt_ending;
+
+typedef struct {
+    int64_t timeout; /* of each wait; negative for none */
+    int64_t longest_vigil;
+    unsigned threads;
+    size_t sliced_from; /* the size from which each member reduces only its slice */
+
+    void *caller;
+    void (*will_take_long)(void *caller); /* before a wait or a large copy, perhaps repeatedly */
+    bool (*is_interrupted)(void *caller); /* once a slice, after that */
+} shmt_workspace_options;
+
+typedef struct {
+    char *data;
+    size_t length;
+} shmt_span;
+
+typedef struct {
+    shmt_side *side;
+    char *banks;
+    shmt_call *asked; /* a private copy of its call, with the details after it */
+    bool late;        /* it was missing when this member timed out */
+} shmt_member;
+
+typedef struct {
+    shmt_segment segment;
+    shmt_workspace_options options;
+    shmt_member *members;
+    unsigned count, me;
+    size_t bank_bytes;
+
+    uint64_t step;    /* the last that this member stamped */
+    unsigned arrived; /* so many of the first members are known to have stamped it too */
+    _Atomic uint64_t verdict;
+    shmt_patience patience;
+    shmt_vigil vigil;
+    int64_t next_look; /* for an interruption; 0 while the call is short */
+
+    shmt_crew crew;
+    _Atomic uint64_t bytes_moved; /* into the workspace and out of it */
+} shmt_workspace;
+
+/* Takes over the segment. `members` are sides. Gives NULL and errno on failure. */
+shmt_workspace *shmt_workspace_open(shmt_segment *, unsigned sides, const unsigned *members,
+                                    unsigned count, unsigned me, const shmt_workspace_options *);
+/* Any thread may call this. An earlier ending stands, also one that only the others have seen. */
+void shmt_workspace_leave(shmt_workspace *, shmt_cause);
+shmt_ending shmt_ending_of(shmt_workspace *);
+/* Without `shmt_workspace_leave`, the others see a death. */
+void shmt_workspace_destroy(shmt_workspace *);
+
+/* The operation has to have a kernel, and lengths have to be whole items. */
+shmt_outcome shmt_reduce(shmt_workspace *, shmt_span buffer, shmt_op, shmt_dtype, int root);
+/* The output may start where an input does, and otherwise overlaps none. */
+shmt_outcome shmt_reduce_scatter(shmt_workspace *, shmt_span output, const shmt_span *inputs,
+                                 shmt_op, shmt_dtype);
+/* What is sent may overlap what is received. */
+shmt_outcome shmt_exchange(shmt_workspace *, const char *label, const shmt_span *sends,
+                           const shmt_span *receives);
+
+static inline shmt_call *shmt_asked(shmt_workspace *self, unsigned member) {
+    return self->members[member].asked;
+}
+
+static inline void *shmt_details_of(shmt_call *call) { return call + 1; }
+
+#endif

@@ -1,0 +1,77 @@
+/* The shared memory of a group. Any change here needs a new protocol version.
+ *
+ *     workspace:  | header: a side each | member 0: bank 0, bank 1 | member 1: bank 0, bank 1 | ...
+ *     bank:       | stamp | call | the call's details | payload |
+ *
+ * Members move in steps, and use their two banks in turn. In a step, each fills its bank, stamps
+ * it, and waits for all the other stamps. It may then read their banks until it stamps again, and
+ * nobody can fill those banks anew before that. The call and its details go with a call's first
+ * step.
+ *
+ * Only its owner writes to a bank. Sizes follow from the size of one's own mapping.
+ */
+#ifndef SHMT_WORKSPACE_LAYOUT_H
+#define SHMT_WORKSPACE_LAYOUT_H
+
+#include "../ring_layout.h"
+
+#define SHMT_LINE 64
+#define SHMT_LABEL_BYTES 64
+#define SHMT_MOST_MEMBERS 1024 /* a call keeps something of each on its stack */
+#define SHMT_EVERYONE (-1)
+
+enum { SHMT_REDUCE_WHOLE = 1, SHMT_REDUCE_SLICED, SHMT_REDUCE_SCATTER, SHMT_EXCHANGE };
+
+typedef struct {
+    uint8_t kind, op, dtype, unused;
+    int32_t root;
+    uint64_t bytes; /* of the buffer; in a reduce_scatter, of the output */
+    uint64_t check; /* of all this and the details: it tells a disagreement from a scribble */
+} shmt_call;
+
+typedef struct {
+    _Atomic uint64_t stamp; /* how often the bank has been filled, scrambled */
+    shmt_call call;
+} shmt_bank;
+
+/* The details of a reduce_scatter are a uint64_t for each member: the bytes of that input. */
+typedef struct {
+    char label[SHMT_LABEL_BYTES];
+    struct {
+        uint64_t sent, received;
+        uint64_t start; /* of what is sent, in the stream of all that this member sends */
+    } with[];           /* each member */
+} shmt_exchange_details;
+
+static inline size_t shmt_details_bytes(unsigned kind, unsigned members) {
+    if (kind == SHMT_EXCHANGE) return SHMT_LABEL_BYTES + 3 * sizeof(uint64_t) * members;
+    return kind == SHMT_REDUCE_SCATTER ? sizeof(uint64_t) * members : 0;
+}
+
+static inline size_t shmt_whole_lines(size_t bytes) {
+    return (bytes + SHMT_LINE - 1) / SHMT_LINE * SHMT_LINE;
+}
+
+static inline size_t shmt_payload_offset(unsigned kind, unsigned members) {
+    return shmt_whole_lines(sizeof(shmt_bank) + shmt_details_bytes(kind, members));
+}
+
+/* That also leaves a reduction the largest item for each member. */
+static inline size_t shmt_least_bank_bytes(unsigned members) {
+    return shmt_payload_offset(SHMT_EXCHANGE, members) + SHMT_LINE;
+}
+
+/* A workspace has no rings, so it has other uses for a side's words. */
+
+/* 0, or why the member left, scrambled: cause : 8 | culprit : 16 | the first to know : 16 */
+static inline _Atomic uint64_t *shmt_verdict_of(shmt_side *side) { return &side->produced; }
+
+/* The step in which the member last went to sleep. */
+static inline _Atomic uint32_t *shmt_sleep_step_of(shmt_side *side) {
+    return &side->requests[SHMT_DATA].futex_ticket;
+}
+
+/* All sleep on the first member's, and anyone rings it. Its value means nothing. */
+static inline _Atomic uint32_t *shmt_bell_of(shmt_side *side) { return &side->wakeups[SHMT_DATA]; }
+
+#endif

@@ -1,0 +1,56 @@
+"""Collectives on one host, through a fixed piece of shared memory."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from shmtransport import _native
+from shmtransport._group import workspace_errors
+from shmtransport._transports.common import Plan
+
+_BYTES_PER_SIDE = 1 << 20
+_VIGIL_SECONDS = 0.01
+_MOST_THREADS = 8
+_SLICED_FROM_BYTES = 16 << 10
+# Private: the benchmark sets it, on every rank alike, to time one algorithm against the other.
+_SLICED_FROM_VARIABLE = "_SHMTRANSPORT_SLICED_FROM"
+
+
+def plan(sides: int) -> Plan:
+    least = max(_native.Workspace._least_bytes(sides), _native.MIN_SHARED_BYTES)
+    return Plan("a workspace", sides, sides * _BYTES_PER_SIDE, least)
+
+
+class Workspace(_native.Workspace):
+    """A `Medium`. `members` has the side and the name of each, and all have mapped the segment.
+
+    `timeout` bounds each wait for the others. `cpus` is how many this member may use, and `eager`
+    says that it has no CPU quota to save.
+    """
+
+    def __init__(
+        self,
+        mapping: _native.Mapping,
+        members: Sequence[tuple[int, str]],
+        timeout: float | None,
+        cpus: float,
+        eager: bool,
+    ) -> None:
+        self._names = [name for _, name in members]
+        super().__init__(
+            mapping,
+            tuple(side for side, _ in members),
+            timeout,
+            _VIGIL_SECONDS if eager else 0.0,
+            int(min(max(cpus, 1), _MOST_THREADS)),
+            int(os.environ.get(_SLICED_FROM_VARIABLE, _SLICED_FROM_BYTES)),
+        )
+
+    def _refusal(self, problem: str) -> Exception:
+        return workspace_errors.refusal(problem)
+
+    def _failure(self, cause: str, culprits: list[int], witness: int, me: int) -> Exception:
+        return workspace_errors.failure(self._names, cause, culprits, witness, me)
+
+    def _mismatch(self, calls: list[tuple[Any, ...]]) -> Exception:
+        return workspace_errors.mismatch(self._names, [workspace_errors.Call(*c) for c in calls])

@@ -1,0 +1,484 @@
+import contextlib
+import gc
+import mmap
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reductions import PAIRS, expected, random_items
+
+from shmtransport import _native
+from shmtransport._errors import (
+    BusyError,
+    ClosedError,
+    MismatchError,
+    PeerClosedError,
+    PeerDiedError,
+    ProtocolError,
+)
+from shmtransport._group import workspace
+from shmtransport._group.medium import EVERYONE
+from shmtransport._group.workspace import Workspace
+
+quickly = settings(max_examples=120, derandomize=True, deadline=None)
+
+
+class Team:
+    """Members in threads of this process. Those in `elsewhere` are left to other processes."""
+
+    def __init__(self, count, extra=None, timeout=20, cpus=1, sides=None, elsewhere=()):
+        self.count, sides = count, sides or list(range(count))
+        self.plan = plan = workspace.plan(max(sides) + 1)
+        self.size = plan.wanted if extra is None else plan.header_bytes + plan.least_bytes + extra
+        self.descriptor = os.memfd_create("test")
+        os.ftruncate(self.descriptor, self.size)
+        self.processes = {place: self._start(place) for place in elsewhere}
+        named = [(side, f"rank {place}") for place, side in enumerate(sides)]
+        mappings = {
+            place: _native.Mapping(self.descriptor, self.size, side, plan.sides)
+            for place, side in enumerate(sides)
+            if place not in elsewhere
+        }
+        self.members = {
+            place: Workspace(mapping, named, timeout, cpus, eager=True)
+            for place, mapping in mappings.items()
+        }
+        self.pool = ThreadPoolExecutor(count)
+
+    def _start(self, place):
+        process = subprocess.Popen(
+            [
+                sys.executable,
+                "-c",
+                MEMBER,
+                *map(str, (self.descriptor, self.size, place, self.count)),
+            ],
+            pass_fds=[self.descriptor],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=Path(workspace.__file__).parents[2],
+        )
+        assert process.stdout.readline() == "mapped\n"
+        return process
+
+    def tell(self, place, code):
+        print(code, file=self.processes[place].stdin, flush=True)
+
+    def start(self, call, places=None):
+        places = self.members if places is None else places
+        return [self.pool.submit(call, self.members[place], place) for place in places]
+
+    def run(self, call, places=None):
+        return [future.result() for future in self.start(call, places)]
+
+    def await_first_step(self, place):
+        """Until the member has stamped its first bank, and so is in its first call."""
+        bank_pair = (self.size - self.plan.header_bytes) // self.count // 256 * 256
+        while not any(os.pread(self.descriptor, 8, self.plan.header_bytes + place * bank_pair)):
+            time.sleep(0.001)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for member in self.members.values():
+            member.close()
+        for process in self.processes.values():
+            process.kill()
+            process.communicate()
+        self.pool.shutdown()
+        os.close(self.descriptor)
+
+
+MEMBER = """
+import os, sys
+from shmtransport import _native
+from shmtransport._group.workspace import Workspace
+descriptor, size, place, count = map(int, sys.argv[1:])
+mapping = _native.Mapping(descriptor, size, place, count)
+print("mapped", flush=True)
+code = input()
+member = Workspace(mapping, [(side, f"rank {side}") for side in range(count)], 20, 1, True)
+exec(code)
+input()
+"""
+SUM = "member.reduce(bytearray(8), 'sum', 'int8', -1)"
+
+
+def add(member, place=0):
+    buffer = bytearray([place + 1] * 8)
+    member.reduce(buffer, "sum", "int8", EVERYONE)
+    return buffer[0]
+
+
+def assert_all_raise(futures, kind, words):
+    for future in futures:
+        with pytest.raises(kind, match=words):
+            future.result()
+
+
+@contextlib.contextmanager
+def sliced_from(size):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(workspace._SLICED_FROM_VARIABLE, str(size))
+        yield
+
+
+counts = st.integers(1, 8)
+extras = st.sampled_from([0, 1, 1000, 4096, 20_000])
+# Banks and cells are whole cache lines, or whole words in the smallest workspaces.
+sizes = st.builds(
+    lambda lines, off: max(64 * lines + off, 0), st.integers(0, 80), st.sampled_from([-8, 0, 8, 32])
+)
+
+
+@quickly
+@given(counts, extras, st.sampled_from([0, 1 << 40]), st.data())
+def test_reductions_match_the_reference(count, extra, threshold, data):
+    with sliced_from(threshold), Team(count, extra) as team:
+        for seed in range(3):
+            op, dtype = data.draw(st.sampled_from(PAIRS))
+            items = data.draw(sizes) // _native.ITEM_BYTES[dtype] + data.draw(st.integers(0, 1))
+            root = data.draw(st.just(EVERYONE) | st.integers(0, count - 1))
+            inputs = [random_items(dtype, items, [seed, place]) for place in range(count)]
+            check_reduce(team, inputs, op, dtype, root)
+
+
+def check_reduce(team, inputs, op, dtype, root):
+    buffers = [bytearray(data) for data in inputs]
+    team.run(lambda member, place: member.reduce(buffers[place], op, dtype, root))
+    result = expected(inputs, op, dtype)
+    for place, buffer in enumerate(buffers):
+        assert buffer == (result if root in (place, EVERYONE) else inputs[place])
+
+
+@pytest.mark.parametrize("threshold", [0, 1 << 40])
+def test_every_size_up_to_several_banks(threshold):
+    with sliced_from(threshold), Team(3, extra=0) as team:
+        data = [random_items("uint8", 1600, place) for place in range(3)]
+
+        def every_size(member, place):
+            buffers = [bytearray(data[place][:size]) for size in range(1601)]
+            for buffer in buffers:
+                member.reduce(buffer, "sum", "uint8", EVERYONE)
+            return buffers
+
+        total = expected(data, "sum", "uint8")
+        assert team.run(every_size) == [[total[:size] for size in range(1601)]] * 3
+
+
+@quickly
+@given(counts, extras, st.sampled_from(PAIRS), st.data())
+def test_reduce_scatter_matches_the_reference(count, extra, pair, data):
+    op, dtype = pair
+    lengths = [data.draw(sizes) // _native.ITEM_BYTES[dtype] for _ in range(count)]
+    inputs = [
+        [bytearray(random_items(dtype, items, [i, j])) for j, items in enumerate(lengths)]
+        for i in range(count)
+    ]
+    results = [expected(column, op, dtype) for column in zip(*inputs, strict=True)]
+    in_place = data.draw(st.booleans())
+    outputs = [inputs[j][j] if in_place else bytearray(len(results[j])) for j in range(count)]
+    with Team(count, extra) as team:
+        team.run(lambda member, i: member.reduce_scatter(outputs[i], inputs[i], op, dtype))
+    assert outputs == results
+
+
+@quickly
+@given(counts, extras, st.integers(0, 1 << 30), st.booleans())
+def test_an_exchange_delivers_whatever_overlaps(count, extra, seed, in_place):
+    chance, places = random.Random(seed), range(count)
+    lengths = [
+        [chance.choice([0, 1, 64, 700, chance.randrange(3000)]) for _ in places] for _ in places
+    ]
+    sends, receives = [], []
+    for i in places:
+        memory = memoryview(bytearray(chance.randbytes(3000 * count)))
+        starts = [chance.choice([0, chance.randrange(3000 * count - size)]) for size in lengths[i]]
+        sends.append(
+            [memory[a : a + size] or None for a, size in zip(starts, lengths[i], strict=True)]
+        )
+        target = memory if in_place else memoryview(bytearray(len(memory)))
+        receives.append([target[3000 * j :][: lengths[j][i]] for j in places])
+    wanted = [[bytes(sends[i][j] or b"") for i in places] for j in places]
+    with Team(count, extra) as team:
+        team.run(lambda member, i: member.exchange("test", sends[i], receives[i]))
+    assert receives == wanted
+
+
+def test_a_buffer_for_several_members_is_copied_in_once():
+    size = 100_000
+    gathered = [np.full((4, size), place, np.uint8) for place in range(4)]
+    with Team(4, extra=4096) as team:
+        team.run(lambda member, i: member.exchange("gather", [gathered[i][i]] * 4, gathered[i]))
+    assert all((rows == np.arange(4)[:, None]).all() for rows in gathered)
+    assert [member.bytes_moved for member in team.members.values()] == [size + 3 * size] * 4
+
+
+def copying_threads():
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            names.append((task / "comm").read_text())
+    return names.count("shmt-copy\n")
+
+
+@pytest.mark.parametrize(("count", "cpus"), [(1, 4), (2, 1.9), (2, 3), (5, 2)])
+def test_large_messages_with_and_without_threads(count, cpus):
+    while copying_threads():  # those of closed workspaces have to end
+        time.sleep(0.001)
+    inputs = [random_items("bfloat16", 700_001, place) for place in range(count)]
+    with Team(count, cpus=cpus) as team:
+        team.run(add)
+        assert not copying_threads()
+        check_reduce(team, inputs, "avg", "bfloat16", EVERYONE)
+        check_reduce(team, inputs, "max", "bfloat16", count - 1)
+        gathered = [[bytearray(len(data)) for data in inputs] for _ in inputs]
+        team.run(lambda member, i: member.exchange("gather", [inputs[i]] * count, gathered[i]))
+        assert gathered == [inputs] * count
+        assert copying_threads() == count * (int(cpus) - 1)
+
+
+def test_members_are_any_of_the_sides_in_any_order():
+    with Team(3, extra=0, sides=[11, 0, 4]) as team:
+        buffers = [np.array([value], np.float32) for value in (1e8, -1e8, 1)]
+        team.run(lambda member, place: member.reduce(buffers[place], "sum", None, EVERYONE))
+        assert [buffer[0] for buffer in buffers] == [1, 1, 1]
+
+
+def test_the_plan_fits_a_default_container_and_shrinks():
+    assert workspace.plan(8).wanted < (64 << 20) // 4
+    assert workspace.plan(2).least_bytes <= 4096
+    assert workspace.plan(8).least_bytes <= 8192
+
+
+def asks(op="sum", dtype="int32", root=EVERYONE, size=40_000):
+    return lambda member, data: member.reduce(data[:size], op, dtype, root)
+
+
+def scatters(output=8, last=8):
+    return lambda m, data: m.reduce_scatter(
+        data[:output], [bytes(8), bytes(8), bytes(last)], "sum", "int32"
+    )
+
+
+def exchanges(label="swap", first=8, own=8):
+    return lambda m, data: m.exchange(
+        label, [bytes(8)] * 3, [data[:first], data[50:58], data[99:][:own]]
+    )
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "words"),
+    [
+        (asks(), asks(op="max"), r"rank 0 and rank 1 asked for all_reduce \(sum\).*rank 2 .*max"),
+        (asks(), asks(dtype="float32"), "10000 int32 items; rank 2 .* 10000 float32 items"),
+        (asks(), asks(size=4), "10000 int32 items; rank 2 .* 1 int32 items"),
+        (asks(size=4), asks(size=0), "1 int32 items; rank 2 .* 0 int32 items"),
+        (asks(root=0), asks(root=1), "to rank 0; rank 2 .* to rank 1"),
+        (asks(), exchanges(), "all_reduce .*; rank 2 asked for swap"),
+        (exchanges(), scatters(), "swap; rank 2 asked for reduce_scatter"),
+        (scatters(), scatters(12, 12), r"\[2, 2, 2\] .*; rank 2 .*\[2, 2, 3\]"),
+        (scatters(), scatters(output=4), "the output of rank 2 has 1 items, not 2"),
+        (exchanges(), exchanges(label="x" * 63), "swap; rank 2 asked for x{63}"),
+        (exchanges(), exchanges(first=9), "rank 0 sends 8 bytes to rank 2, which expects 9"),
+        (exchanges(), exchanges(own=7), "rank 2 sends 8 bytes to rank 2, which expects 7"),
+    ],
+)
+def test_a_disagreement_is_told_to_all_and_changes_nothing(usual, odd, words):
+    buffers = [bytearray(b"\1" * 40_000) for _ in range(3)]
+    with Team(3, extra=0) as team:
+        futures = team.start(lambda m, i: (odd if i == 2 else usual)(m, memoryview(buffers[i])))
+        assert_all_raise(futures, MismatchError, words)
+        assert buffers == [b"\1" * 40_000] * 3
+        assert team.run(add) == [6, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "kind", "words"),
+    [
+        ("reduce", (bytes(4), "sum", None, 0), BufferError, "not writable"),
+        ("reduce", (np.zeros(4)[::2], "sum", None, 0), ValueError, "contiguous"),
+        ("reduce", (np.zeros(4, "c8"), "sum", None, 0), TypeError, "pass dtype="),
+        ("reduce", (bytearray(3), "sum", "int16", 0), ValueError, "whole number"),
+        ("reduce", (bytearray(4), "band", "float32", 0), TypeError, "'band'.*float32"),
+        ("reduce", (bytearray(4), "sum", None, 1), ValueError, "root 1"),
+        ("reduce", (bytearray(4), "sum"), TypeError, "4 arguments"),
+        ("reduce_scatter", (bytearray(4), [], "sum", None), ValueError, "0 buffers"),
+        ("reduce_scatter", (np.zeros(1), [bytes(8)], "sum", None), TypeError, "uint8.*float64"),
+        ("exchange", ("x" * 64, [None], [None]), ValueError, "63 bytes"),
+        ("exchange", ("x", [None], [None, None]), ValueError, "receives has 2"),
+        ("exchange", ("x", [b"a"], [b"b"]), BufferError, "not writable"),
+    ],
+)
+def test_bad_arguments_leave_the_workspace_usable(method, arguments, kind, words):
+    with Team(1) as team:
+        with pytest.raises(kind, match=words):
+            getattr(team.members[0], method)(*arguments)
+        assert team.run(add) == [1]
+
+
+@pytest.mark.parametrize(
+    ("sides", "words"),
+    [
+        ([], "1 to"),
+        ([1], "no member"),
+        ([0, 0], "repeated"),
+        ([0, 9], "9"),
+        (range(9), "too small"),
+    ],
+)
+def test_bad_members_are_refused(sides, words):
+    with open(os.memfd_create("test"), "wb") as file:
+        file.truncate(8192)
+        mapping = _native.Mapping(file.fileno(), 8192, 0, 9)
+    with pytest.raises(ValueError, match=words):
+        Workspace(mapping, [(side, "") for side in sides], None, 1, True)
+
+
+def test_a_death_reaches_those_who_wait_for_somebody_else():
+    with Team(4, elsewhere=[2]) as team:
+        team.tell(2, SUM)
+        waiting = team.start(add, [0, 3])
+        for place in (0, 2, 3):
+            team.await_first_step(place)
+        team.processes[2].kill()
+        assert_all_raise(waiting, PeerDiedError, "^rank 2 died$")
+        team.members[0].close()  # neither of these is to blame
+        team.members[3].abandon()
+        assert_all_raise(team.start(add, [1, 3]), PeerDiedError, "^rank 2 died$")
+
+
+def test_a_death_in_mid_message():
+    with Team(3, extra=0, elsewhere=[0]) as team:
+        team.tell(0, "member.reduce(bytearray(1 << 26), 'sum', 'int8', -1)")
+        buffers = [np.zeros(1 << 26, np.int8), np.ones(1 << 26, np.int8), np.ones(1 << 26, np.int8)]
+        waiting = team.start(lambda member, i: member.reduce(buffers[i], "sum", None, EVERYONE))
+        while buffers[1][0] != 2:
+            time.sleep(0.001)
+        team.processes[0].kill()
+        assert_all_raise(waiting, PeerDiedError, "^rank 0 died$")
+
+
+def test_one_that_finished_and_left_at_once_is_no_error():
+    with Team(2, elsewhere=[0, 1]) as team:
+        team.tell(0, f"{SUM}; print('done', flush=True)")
+        team.await_first_step(0)
+        team.processes[0].send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, team.processes[0].pid, os.WSTOPPED)
+        team.tell(1, f"{SUM}; os._exit(0)")
+        assert team.processes[1].wait() == 0
+        team.processes[0].send_signal(signal.SIGCONT)
+        assert team.processes[0].stdout.readline() == "done\n"
+
+
+@pytest.mark.parametrize(
+    ("leave", "kind", "words"),
+    [("close", PeerClosedError, "^rank 1 closed"), ("abandon", PeerDiedError, "^rank 1 gave up")],
+)
+def test_leaving_ends_ones_own_wait_and_the_others(leave, kind, words):
+    with Team(3, timeout=None) as team:
+        other, own = team.start(add, [0, 1])
+        team.await_first_step(0)
+        team.await_first_step(1)
+        with pytest.raises(BusyError):
+            add(team.members[1])
+        getattr(team.members[1], leave)()
+        assert_all_raise([other], kind, words)
+        assert_all_raise([own], ClosedError, "closed|gave")
+        assert_all_raise(team.start(add, [0, 2]), kind, words)
+        assert_all_raise(team.start(add, [1]), ClosedError, "closed|gave")
+
+
+def test_a_member_that_is_dropped_has_died():
+    with Team(2) as team:
+        del team.members[1]
+        gc.collect()
+        assert_all_raise(team.start(add), PeerDiedError, "rank 1 died")
+
+
+def test_a_timeout_names_the_absent_on_every_rank():
+    with Team(4, timeout=0.5) as team:
+        started = time.monotonic()
+        assert_all_raise(team.start(add, [0, 2]), TimeoutError, "for rank 1 and rank 3 in")
+        assert time.monotonic() - started >= 0.5
+        assert_all_raise(team.start(add), TimeoutError, "for rank 1 ")
+
+
+def test_an_idle_wait_sleeps():
+    with Team(2, timeout=1) as team:
+        before = time.thread_time()
+        with pytest.raises(TimeoutError):
+            add(team.members[0])
+        assert time.thread_time() - before < 0.01
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_signal_ends_a_wait_and_the_others_are_told(closes):
+    def handle(*_):
+        if not closes:
+            raise KeyboardInterrupt
+        team.members[0].close()
+
+    def interrupt():
+        team.await_first_step(0)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, handle)
+    try:
+        with Team(3) as team:
+            waiting = team.start(add, [1])
+            team.pool.submit(interrupt)
+            with pytest.raises(ClosedError if closes else KeyboardInterrupt):
+                add(team.members[0])
+            assert_all_raise(waiting, PeerClosedError if closes else PeerDiedError, "^rank 0 ")
+            with pytest.raises(ClosedError):
+                add(team.members[0])
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_forked_child_is_refused_and_harms_nobody():
+    script = (
+        "if not os.fork():\n"
+        f"    try: {SUM}\n"
+        "    except Exception as error: print(repr(error), flush=True)\n"
+        "    member.abandon(); member.close(); os._exit(0)\n"
+        f"print(os.wait()[1], flush=True); {SUM}"
+    )
+    with Team(2, elsewhere=[1]) as team:
+        team.tell(1, f"exec({script!r})")
+        assert team.processes[1].stdout.readline().startswith("ClosedError('the group belongs to")
+        assert team.processes[1].stdout.readline() == "0\n"
+        assert team.run(add) == [1]
+
+
+@pytest.mark.parametrize("word", ["life", "verdict", "stamp", "call", "check"])
+def test_a_scribble_is_a_protocol_error(word):
+    with Team(3) as team, mmap.mmap(team.descriptor, team.size) as memory:
+        waiting = team.start(add, [0])
+        team.await_first_step(0)
+        side, bank = _native.NONCE_BYTES, team.plan.header_bytes
+        at = {
+            "life": side,
+            "verdict": side + 128,
+            "stamp": bank,
+            "call": bank + 16,
+            "check": bank + 24,
+        }
+        memory[at[word]] ^= 0x10
+        assert_all_raise(team.start(add, [1, 2]), ProtocolError, "the part of rank 0")
+        with contextlib.suppress(ProtocolError):  # it may have got what it needed
+            assert waiting[0].result() == 6
+        assert_all_raise(team.start(add), ProtocolError, "the part of rank 0")
