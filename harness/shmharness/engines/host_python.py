@@ -13,9 +13,10 @@ import docker
 
 import shmharness
 import shmtransport
+import shmtransport_autoload
 
 _SYSTEM_FOLDERS = [Path("/", name) for name in ("usr", "bin", "sbin", "lib", "lib32", "lib64")]
-_PACKAGES = [Path(package.__path__[0]) for package in (shmtransport, shmharness)]
+_PACKAGES = [Path(each.__path__[0]) for each in (shmtransport, shmharness, shmtransport_autoload)]
 
 
 def root_filesystem() -> bytes:
