@@ -20,6 +20,7 @@ from shmtransport._listener import Listener, listen
 from shmtransport._pipe import Pipe
 from shmtransport._queue import Handle, MessageQueue
 from shmtransport._selection import TRANSPORTS
+from shmtransport._store import Store
 
 __all__ = [
     "TRANSPORTS",
@@ -37,6 +38,7 @@ __all__ = [
     "PeerDiedError",
     "Pipe",
     "ProtocolError",
+    "Store",
     "TransportError",
     "connect",
     "listen",

@@ -16,6 +16,7 @@ from shmtransport._selection import TRANSPORTS
 from shmtransport._wire import Message
 
 VERSIONS = [1]
+_PIPES = "pipes"
 
 
 class Role(enum.StrEnum):
@@ -59,8 +60,19 @@ async def expect(conversation: Conversation, *kinds: str) -> Message:
 
 
 async def admit(talk: Conversation, role: Role, options: Options, standing: Standing) -> None:
-    """Return only if each end trusts the other. The connector has to show itself first."""
-    nonces = await _greet(talk, role)
+    """Return only if each end trusts the other."""
+    await prove(talk, role, options, standing, await greet(talk, role))
+
+
+async def prove(
+    talk: Conversation,
+    role: Role,
+    options: Options,
+    standing: Standing,
+    nonces: dict[Role, str],
+    doubt: str = "",
+) -> None:
+    """The connector has to show itself first. `doubt` says why the standing is no better."""
 
     def mac(of: Role) -> str:
         subject = f"shmtransport {of} {nonces[Role.CONNECTOR]} {nonces[Role.LISTENER]}"
@@ -73,25 +85,33 @@ async def admit(talk: Conversation, role: Role, options: Options, standing: Stan
     if role is Role.CONNECTOR:
         await talk.send("proof", mac=mac(role))
     shown = (await expect(talk, "proof"))["mac"]
-    if objection := _objection(role, options, standing, shown, mac(role.other)):
+    if objection := _objection(role, options, standing, shown, mac(role.other), doubt):
         await _refuse(talk, AuthenticationError(objection))
     if role is Role.LISTENER:
         await talk.send("proof", mac=mac(role))
 
 
-async def _greet(talk: Conversation, role: Role) -> dict[Role, str]:
+async def greet(talk: Conversation, role: Role, service: str = _PIPES) -> dict[Role, str]:
+    """Check that both ends speak the same protocol for the same `service`; return their nonces."""
     nonce = os.urandom(16).hex()
-    await talk.send("hello", versions=VERSIONS, nonce=nonce)
+    await talk.send("hello", versions=VERSIONS, nonce=nonce, service=service)
     hello = await expect(talk, "hello")
     if not any(version in hello["versions"] for version in VERSIONS):
         raise ProtocolError(
             f"this end speaks protocol versions {VERSIONS} and the other {hello['versions']}; "
             "install the same release of shmtransport on both"
         )
+    if (theirs := hello.get("service", _PIPES)) != service:
+        raise ProtocolError(
+            f"this end is for {service!r} and the other for {theirs!r}; check the address, "
+            "and install the same release of shmtransport on both"
+        )
     return {role: nonce, role.other: hello["nonce"]}
 
 
-def _objection(role: Role, options: Options, standing: Standing, shown: str, wanted: str) -> str:
+def _objection(
+    role: Role, options: Options, standing: Standing, shown: str, wanted: str, doubt: str
+) -> str:
     fix = "give both ends the same authkey= or SHMTRANSPORT_AUTHKEY"
     if standing is Standing.SAME_USER:
         return ""
@@ -100,6 +120,8 @@ def _objection(role: Role, options: Options, standing: Standing, shown: str, wan
             return ""
         has = "a different authkey" if shown else "no authkey"
         return f"the {role} has an authkey, and the {role.other} has {has}; {fix}"
+    if doubt:
+        return f"the {role} has no authkey, and {doubt}; {fix}"
     # Over TCP, a connector with no key has no way to check whom it dialled.
     if options.insecure or (role is Role.CONNECTOR and standing is Standing.UNKNOWN):
         return ""

@@ -94,5 +94,9 @@ class Switchboard:
         """Call before the pipe is closed."""
     def wait(self, timeout: float | None, /) -> list[Any]:
         """The pipes on which a call may go on; none after a timeout, a signal or `wake`."""
+    def gather(self, timeout: float | None, /) -> list[tuple[Any, bytes | Exception | None]]:
+        """`wait`, then receive: pipes, each with a message, its error, or None if it may write."""
+    def sweep(self) -> list[tuple[Any, bytes | Exception | None]]:
+        """`gather` from every pipe that has something by now. It may use up a `wake`."""
     def wake(self) -> None: ...
     def close(self) -> None: ...

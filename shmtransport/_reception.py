@@ -47,12 +47,26 @@ class _Visitor:
         self.admitted = True
 
 
+def _share_of_descriptors() -> int:
+    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_UNACCEPTED)
+
+
 class Reception:
-    def __init__(self, server: ServerSocket, host: Host) -> None:
+    """`capacity` says how many clients may be in set-up, or unclaimed, just now."""
+
+    def __init__(
+        self,
+        server: ServerSocket,
+        host: Host,
+        capacity: Callable[[], int] = _share_of_descriptors,
+        stranger_seconds: float = _STRANGER_SECONDS,
+    ) -> None:
         self.closed = False
         self.last_trouble = ""
         self._server = server
         self._host = host
+        self._capacity = capacity
+        self._stranger_seconds = stranger_seconds
         self._poller = select.poll()
         self._visitors: dict[int, _Visitor] = {}  # by the descriptor that each waits on
         self._paused_until = 0.0
@@ -98,8 +112,7 @@ class Reception:
 
     def _accept_waiting(self) -> None:
         # Beyond this, clients wait in the kernel's backlog, where they cost this process nothing.
-        most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_UNACCEPTED)
-        room = max(most, 1) - len(self._visitors) - self._host.unclaimed()
+        room = max(self._capacity(), 1) - len(self._visitors) - self._host.unclaimed()
         arrivals: list[socket.socket] = []
         try:
             while len(arrivals) < room:
@@ -114,7 +127,7 @@ class Reception:
             self._advance(_Visitor(sock, self._host))
 
     def _make_way(self) -> None:
-        self._send_away(older_than=_STRANGER_SECONDS, admitted_too=False)
+        self._send_away(older_than=self._stranger_seconds, admitted_too=False)
         self._paused_until = time.monotonic() + _PAUSE_SECONDS
 
     def _send_away(self, older_than: float, *, admitted_too: bool) -> None:

@@ -5,17 +5,19 @@ import errno
 import os
 import socket
 import stat
+from typing import Self
 
 from shmtransport._address import Address, TcpAddress, UnixAddress
 from shmtransport._options import Deadline
-from shmtransport._sockets import new_socket
+from shmtransport._sockets import _adopt, new_socket
 
 _WHOLE_BACKLOG = 2**31 - 1  # the kernel cuts this down to net.core.somaxconn
 
 
 class ServerSocket:
+    _file: tuple[str, os.stat_result] | None = None
+
     def __init__(self, address: Address, *, open_to_all_users: bool) -> None:
-        self._file: tuple[str, os.stat_result] | None = None
         # IPv4 first: for "localhost", that is the one that every container has.
         family, place = min(address.resolve(Deadline(None)), key=lambda found: found[0])
         self.sock = new_socket(family)
@@ -31,6 +33,37 @@ class ServerSocket:
         except BaseException:
             self.close()
             raise
+
+    @classmethod
+    def on_every_interface(cls, port: int) -> Self:
+        dual = socket.has_dualstack_ipv6()
+        sock = new_socket(socket.AF_INET6 if dual else socket.AF_INET)
+        with contextlib.ExitStack() as unless_listening:
+            unless_listening.enter_context(sock)
+            if dual:
+                sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(("", port))
+            server = cls._around(sock)
+            unless_listening.pop_all()
+        return server
+
+    @classmethod
+    def taking_over(cls, descriptor: int, port: int) -> Self:
+        """The descriptor stays the caller's if it is not a TCP socket that is bound to `port`."""
+        sock = socket.socket(fileno=descriptor)
+        is_tcp = sock.family != socket.AF_UNIX and sock.type == socket.SOCK_STREAM
+        if not is_tcp or port not in (0, sock.getsockname()[1]):
+            sock.detach()
+            raise ValueError(f"descriptor {descriptor} is not a TCP socket bound to port {port}")
+        return cls._around(_adopt(sock))
+
+    @classmethod
+    def _around(cls, bound: socket.socket) -> Self:
+        bound.listen(_WHOLE_BACKLOG)
+        server = cls.__new__(cls)
+        server.sock, server.address = bound, TcpAddress(*bound.getsockname()[:2])
+        return server
 
     def _listen_on_file(self, path: str, *, open_to_all_users: bool) -> None:
         if _is_stale(path):

@@ -17,6 +17,9 @@
 #define PARK_AFTER (200 * SHMT_MICROSECOND)
 /* How long busy rings may keep the parked pipes waiting. */
 #define LOOK_EVERY (20 * SHMT_MICROSECOND)
+/* One pipe's turn. It is more than a small ring or a unix socket holds, so it empties those. */
+#define TURN_MESSAGES 1024
+#define TURN_BYTES (1 << 20)
 
 typedef struct Seat {
     Endpoint *pipe;        /* `pipes` holds the reference */
@@ -182,6 +185,84 @@ static Seat *seat_of(Switchboard *self, PyObject *pipe) {
     return address ? PyLong_AsVoidPtr(address) : NULL;
 }
 
+/* Takes over the reference to `what`. */
+static int report(PyObject *news, const Seat *seat, PyObject *what) {
+    PyObject *pair = PyTuple_Pack(2, seat->pipe, what);
+    int failed = !pair || PyList_Append(news, pair);
+    Py_XDECREF(pair);
+    Py_DECREF(what);
+    return -failed;
+}
+
+static PyObject *take_exception(void) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return error;
+}
+
+/* Returns the next whole message, None, or NULL with an exception set. */
+static PyObject *next_message(Endpoint *pipe) {
+    /* `poll` would find that out too, but only after giving the GIL away. */
+    if (is_open(pipe) && !pipe->held && shmt_peek(pipe->channel, &(uint64_t){0}) == SHMT_AGAIN)
+        Py_RETURN_NONE;
+    PyObject *whole = endpoint_poll(pipe, NULL, 0, NULL);
+    if (!whole) return NULL;
+    bool is_whole = whole == Py_True;
+    Py_DECREF(whole);
+    return is_whole ? endpoint_recv(pipe, NULL, 0, NULL) : Py_NewRef(Py_None);
+}
+
+static int take_turn(Seat *seat, PyObject *news) {
+    if ((seat->interests & SHMT_WRITABLE) && report(news, seat, Py_NewRef(Py_None))) return -1;
+    if (!(seat->interests & SHMT_READABLE)) return 0;
+    for (Py_ssize_t count = 0, bytes = 0; count < TURN_MESSAGES && bytes < TURN_BYTES; count++) {
+        PyObject *message = next_message(seat->pipe);
+        if (!message) return report(news, seat, take_exception());
+        if (message == Py_None) {
+            Py_DECREF(message);
+            break;
+        }
+        if (count) bytes += PyBytes_Size(message); /* most of the first may have come earlier */
+        if (report(news, seat, message)) return -1;
+    }
+    return 0;
+}
+
+/* Takes over the reference to `ready`. */
+static PyObject *news_from(Switchboard *self, PyObject *ready) {
+    if (!ready || !PyList_Size(ready)) return ready;
+    PyObject *news = PyList_New(0);
+    self->waiting = true;
+    /* Backwards, because the pipe that became active first is the last in the list. */
+    for (Py_ssize_t index = PyList_Size(ready); news && index--;)
+        if (take_turn(seat_of(self, PyList_GetItem(ready, index)), news)) Py_CLEAR(news);
+    self->waiting = false;
+    Py_DECREF(ready);
+    return news;
+}
+
+static PyObject *switchboard_gather(Switchboard *self, PyObject *timeout) {
+    return news_from(self, switchboard_wait(self, timeout));
+}
+
+static PyObject *switchboard_sweep(Switchboard *self, PyObject *unused) {
+    (void)unused;
+    if (check_usable(self)) return NULL;
+    bool more = true;
+    for (Py_ssize_t left = PyDict_Size(self->pipes); more && left >= 0; left -= MOST_EVENTS) {
+        look(self, 0);
+        more = self->event_count == MOST_EVENTS;
+        take_events(self);
+    }
+    int64_t now = self->last_look = shmt_now();
+    PyObject *ready = PyList_New(0);
+    if (ready && collect(self, ready, now, now - PARK_AFTER)) Py_CLEAR(ready);
+    return news_from(self, ready);
+}
+
 static Seat *add_seat(Switchboard *self, Endpoint *pipe) {
     Seat *seat = calloc(1, sizeof *seat);
     PyObject *address = seat ? PyLong_FromVoidPtr(seat) : PyErr_NoMemory();
@@ -275,6 +356,8 @@ static PyMethodDef methods[] = {
     METHOD("watch", switchboard_watch, METH_VARARGS, NULL),
     METHOD("forget", switchboard_forget, METH_O, NULL),
     METHOD("wait", switchboard_wait, METH_O, NULL),
+    METHOD("gather", switchboard_gather, METH_O, NULL),
+    METHOD("sweep", switchboard_sweep, METH_NOARGS, NULL),
     METHOD("wake", switchboard_wake, METH_NOARGS, NULL),
     METHOD("close", switchboard_close, METH_NOARGS, NULL),
     {0},

@@ -1,0 +1,54 @@
+"""From a TCP connection to a store's pipe, for ends that have the key or are the same user."""
+
+import contextlib
+import socket
+from collections.abc import Callable
+
+from shmtransport._exchange import Exchange
+from shmtransport._handshake import Role, Standing, expect, greet, prove
+from shmtransport._negotiation import choose
+from shmtransport._options import Options
+from shmtransport._pipe import Pipe
+from shmtransport._selection import UnavailableError
+from shmtransport._sockets import standing_of
+from shmtransport._store.protocol import SERVICE
+from shmtransport._transports import CANDIDATES
+from shmtransport._transports.base import Link, Meeting
+from shmtransport._transports.sockets import find_unix_route, try_tcp
+
+
+async def meet(
+    sock: socket.socket,
+    role: Role,
+    options: Options,
+    on_admitted: Callable[[], None] = lambda: None,
+) -> Pipe:
+    """Return a pipe to the other end of `sock`, which this closes unless the pipe takes it."""
+    with contextlib.ExitStack() as cleanup:
+        tcp = Exchange(cleanup.enter_context(sock))
+        nonces = await greet(tcp, role, SERVICE)
+        try:
+            # Only a unix socket shows the user, so look for one whatever the transport is to be.
+            best = await find_unix_route(tcp, role, cleanup)
+            standing, doubt = standing_of(best.sock), ""
+        except UnavailableError as error:
+            best, standing = tcp, Standing.UNKNOWN
+            doubt = f"the {role.other} cannot be shown to be the same user on this host ({error})"
+        await prove(best, role, options, standing, nonces, doubt)
+        on_admitted()
+
+        async def keep_tcp(meeting: Meeting) -> Link:
+            if standing is Standing.SAME_USER and not await _is_direct(tcp, best, role):
+                relayed = f"the TCP connection to the {role.other} goes through a relay"
+                await prove(best, role, options, Standing.UNKNOWN, nonces, relayed)
+            return await try_tcp(Meeting(role, meeting.ring_bytes, tcp, unix=None))
+
+        return Pipe(*await choose(best, role, options, cleanup, CANDIDATES | {"tcp": keep_tcp}))
+
+
+async def _is_direct(tcp: Exchange, unix: Exchange, role: Role) -> bool:
+    """Whether the user who holds the unix socket also holds the TCP connection."""
+    ends = {role: tcp.sock.getsockname(), role.other: tcp.sock.getpeername()}
+    seen = " ".join(f"{ends[end][0].removeprefix('::ffff:')} {ends[end][1]}" for end in Role)
+    await unix.send("token", token=seen)
+    return bool((await expect(unix, "token"))["token"] == seen)

@@ -1,0 +1,188 @@
+"""Every operation, for both faces of the store. Timeouts are in seconds, and may be infinite."""
+
+import contextlib
+import functools
+import operator
+import os
+from collections.abc import Iterable
+from typing import Self
+
+from shmtransport._address import TcpAddress
+from shmtransport._connect import reach, reach_running
+from shmtransport._errors import TransportError
+from shmtransport._handshake import Role
+from shmtransport._options import Deadline, Options, make_options
+from shmtransport._store import protocol
+from shmtransport._store.admission import meet
+from shmtransport._store.arguments import Data, each_to_bytes, to_bytes, to_integer
+from shmtransport._store.line import GRACE_SECONDS, Line, Timeout
+from shmtransport._store.master import Master
+from shmtransport._store.protocol import GET, SET, pack_list, unpack_integer, unpack_list
+
+_RING_BYTES = 32256  # two of these and the header make 64 KiB
+# A timeout that suits a key may be too short for a set-up.
+_LEAST_OWN_SET_UP_SECONDS = 30.0
+
+
+class WorkersMissingError(TimeoutError):
+    pass
+
+
+def store_options(transports: Iterable[str] | None, authkey: bytes | None) -> Options:
+    return make_options(transports, authkey, False, _RING_BYTES, protocol.MOST_BYTES)
+
+
+class Client:
+    def __init__(
+        self,
+        host: str,
+        address: TcpAddress,
+        options: Options,
+        timeout: float,
+        *,
+        running: bool,
+        master: Master | None = None,
+    ) -> None:
+        """With `running`, the master is known to have started, so it is not waited for."""
+        self.host, self.port = host, address.port
+        self._address, self._options = address, options
+        self._owner = os.getpid()
+        self._masters = [master] if master else []  # a list, so that only one close takes it
+        set_up = functools.partial(meet, role=Role.CONNECTOR, options=options)
+        deadline = Deadline(max(timeout, _LEAST_OWN_SET_UP_SECONDS if master else GRACE_SECONDS))
+        if running:
+            self.pipe = reach_running(str(address), set_up, deadline)
+        else:
+            self.pipe = reach(address, set_up, deadline)
+        line = Line(self.pipe, f"the store at {host}:{self.port}")
+        self._ask = line.ask
+        # The master waits for its writes, so that it may exit at once without taking them along.
+        self._write = line.ask if master else line.tell
+        try:
+            line.compare_clocks(deadline.left(at_most=timeout + _LEAST_OWN_SET_UP_SECONDS))
+        except BaseException:
+            self.pipe._abort()
+            raise
+
+    @classmethod
+    def open(
+        cls,
+        host: str,
+        port: int,
+        world_size: int | None,
+        is_master: bool,
+        timeout: float,
+        options: Options,
+        *,
+        wait_for_workers: bool,
+        multi_tenant: bool = False,
+        descriptor: int | None = None,
+    ) -> Self:
+        port = operator.index(port)
+        _check(host, port, world_size, is_master)
+        with contextlib.ExitStack() as unless_open:
+            if is_master:
+                master = (Master.shared if multi_tenant else Master)(port, options, descriptor)
+                unless_open.callback(master.leave)
+                client = cls(host, master.address, options, timeout, running=True, master=master)
+                unless_open.pop_all()
+            else:
+                client = cls(host, TcpAddress(host, port), options, timeout, running=False)
+            unless_open.callback(client.close)
+            if wait_for_workers and world_size is not None:
+                client._join(world_size, timeout)
+            unless_open.pop_all()
+        return client
+
+    def _join(self, world_size: int, timeout: float) -> None:
+        self.add(protocol.JOINED_KEY, 1, timeout)
+        if not self._masters:
+            return
+        try:
+            self._ask(protocol.AWAIT_COUNT, protocol.JOINED_KEY, to_integer(world_size), timeout)
+        except TimeoutError:
+            joined = self.add(protocol.JOINED_KEY, 0, timeout)
+            raise WorkersMissingError(
+                f"Timed out after {timeout:g} seconds waiting for clients on port {self.port}. "
+                f"{joined}/{world_size} clients joined."
+            ) from None
+
+    def clone(self, timeout: float) -> Self:
+        return type(self)(self.host, self._address, self._options, timeout, running=True)
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        try:
+            with contextlib.suppress(TransportError):  # a dead master has no use for the rest
+                self.pipe.close()
+        finally:
+            for master in self._masters[:]:
+                self._masters.remove(master)
+                master.leave()
+
+    def set(self, key: Data, value: Data, timeout: Timeout) -> None:
+        encoded = key.encode() if type(key) is str else to_bytes(key)
+        self._write(SET, encoded, value if type(value) is bytes else to_bytes(value), timeout)
+
+    def get(self, key: Data, timeout: Timeout) -> bytes:
+        return self._ask(GET, key.encode() if type(key) is str else to_bytes(key), b"", timeout)
+
+    def add(self, key: Data, amount: int, timeout: float) -> int:
+        return unpack_integer(self._ask(protocol.ADD, to_bytes(key), to_integer(amount), timeout))
+
+    def wait(self, keys: Iterable[Data], timeout: float) -> None:
+        self._ask(protocol.WAIT, b"", pack_list(each_to_bytes(keys)), timeout)
+
+    def check(self, keys: Iterable[Data], timeout: float) -> bool:
+        body = pack_list(each_to_bytes(keys))
+        return bool(unpack_integer(self._ask(protocol.CHECK, b"", body, timeout)))
+
+    def compare_set(self, key: Data, expected: Data, desired: Data, timeout: float) -> bytes:
+        body = pack_list(each_to_bytes([expected, desired]))
+        return self._ask(protocol.COMPARE_SET, to_bytes(key), body, timeout)
+
+    def delete(self, key: Data, timeout: float) -> bool:
+        return bool(unpack_integer(self._ask(protocol.DELETE, to_bytes(key), b"", timeout)))
+
+    def append(self, key: Data, value: Data, timeout: float) -> None:
+        self._write(protocol.APPEND, to_bytes(key), to_bytes(value), timeout)
+
+    def multi_get(self, keys: Iterable[Data], timeout: float) -> list[bytes]:
+        body = pack_list(each_to_bytes(keys))
+        return unpack_list(self._ask(protocol.MULTI_GET, b"", body, timeout))
+
+    def multi_set(self, keys: Iterable[Data], values: Iterable[Data], timeout: float) -> None:
+        pairs = zip(each_to_bytes(keys), each_to_bytes(values), strict=True)
+        body = pack_list(item for pair in pairs for item in pair)
+        self._write(protocol.MULTI_SET, b"", body, timeout)
+
+    def count_keys(self, timeout: float) -> int:
+        return unpack_integer(self._ask(protocol.COUNT_KEYS, b"", b"", timeout))
+
+    def list_keys(self, timeout: float) -> list[str]:
+        keys = unpack_list(self._ask(protocol.LIST_KEYS, b"", b"", timeout))
+        return [key.decode() for key in keys if key != protocol.JOINED_KEY]
+
+    def push(self, key: Data, item: Data, timeout: float) -> None:
+        self._write(protocol.PUSH, to_bytes(key), to_bytes(item), timeout)
+
+    def pop(self, key: Data, block: bool, timeout: float) -> bytes:
+        return self._ask(protocol.POP, to_bytes(key), to_integer(bool(block)), timeout)
+
+    def queue_length(self, key: Data, timeout: float) -> int:
+        return unpack_integer(self._ask(protocol.QUEUE_LENGTH, to_bytes(key), b"", timeout))
+
+    def barrier(self, key: Data, parties: int, timeout: float) -> None:
+        self._ask(protocol.BARRIER, to_bytes(key), to_integer(parties), timeout)
+
+
+def _check(host: str, port: int, world_size: int | None, is_master: bool) -> None:
+    if not isinstance(host, str):
+        raise TypeError(f"host_name must be a str, not {type(host).__name__}")
+    if not is_master and (not host or "://" in host):
+        raise ValueError(f"host_name must be a host's name or IP address, not {host!r}")
+    if port not in (ports := range(0 if is_master else 1, 1 << 16)):
+        raise ValueError(f"port must be from {ports[0]} to {ports[-1]}, not {port}")
+    if world_size is not None and operator.index(world_size) < 1:
+        raise ValueError(f"world_size must be None or at least 1, not {world_size}")

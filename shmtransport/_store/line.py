@@ -1,0 +1,192 @@
+"""A client's one pipe, shared by its threads: each sends a request, and gets its own answer."""
+
+import contextlib
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+from shmtransport._errors import MessageTooLargeError, TransportError
+from shmtransport._pipe import Pipe
+from shmtransport._store import protocol
+from shmtransport._store.protocol import ANSWER, INTEGER, REQUEST
+
+# A timeout bounds the wait for keys. The master has this much longer to say how that went.
+GRACE_SECONDS = 1.0
+_LOOK_SECONDS = 1.0  # Ctrl-C can keep a reader from telling the others that it has left
+_KEYS_NAMED = 10
+_OUTCOME_AT, _BODY_AT = ANSWER.size - 1, ANSWER.size
+
+_SMALL_BYTES = 1 << 16
+_pack, _unpack = REQUEST.pack, ANSWER.unpack_from
+
+# Seconds, or a way to learn them that is too slow to take before a request is on its way.
+Timeout = float | Callable[[], float]
+
+
+class QueueEmptyError(LookupError):
+    pass
+
+
+class NotANumberError(ValueError):
+    pass
+
+
+class Line:
+    def __init__(self, pipe: Pipe, name: str) -> None:
+        self.pipe = pipe
+        self._name = name
+        self._numbers = itertools.count(1)
+        self._askers: list[int] = []  # by number; the first one reads the pipe for all
+        self._delivered: dict[int, bytes] = {}
+        self.renew_locks()
+        self._clock = _no_clock
+        _lines.add(self)
+
+    def renew_locks(self) -> None:
+        self._sending = threading.RLock()
+        self._news = threading.Condition()
+
+    def compare_clocks(self, timeout: float) -> None:
+        """Say when each request is sent, if that means anything to the master."""
+        before = time.monotonic_ns()
+        theirs = protocol.unpack_integer(self.ask(protocol.CLOCK, b"", b"", timeout))
+        if before <= theirs <= time.monotonic_ns():
+            self._clock = time.monotonic_ns
+
+    def tell(
+        self, operation: int, key: bytes, body: bytes, timeout: Timeout, number: int = 0
+    ) -> None:
+        try:
+            with self._sending:
+                head = _pack(self._clock(), number, operation, len(key)) + key
+                if len(body) < _SMALL_BYTES:
+                    try:
+                        return self.pipe.send(head + body, GRACE_SECONDS)
+                    except TimeoutError:
+                        seconds = _seconds(timeout)
+                else:
+                    seconds = _seconds(timeout) + GRACE_SECONDS
+                self.pipe._send_parts((head, body), seconds)
+        except MessageTooLargeError:
+            raise self._too_large("request") from None
+        except (TransportError, TimeoutError) as error:
+            raise self._named(error) from None
+
+    def ask(self, operation: int, key: bytes, body: bytes, timeout: Timeout) -> bytes:
+        number, askers = next(self._numbers), self._askers
+        try:
+            askers.append(number)
+            self.tell(operation, key, body, timeout, number)
+            seconds = _seconds(timeout)
+            answer = self._await(number, seconds)
+            if answer is None:
+                # The request's answer then settles whether it took effect.
+                self._cancel(number)
+                answer = self._await(number, GRACE_SECONDS)
+        except (TransportError, TimeoutError):
+            raise
+        except BaseException:
+            with contextlib.suppress(TransportError, TimeoutError):
+                self._cancel(number)
+            raise
+        finally:
+            askers.remove(number)
+            if askers:
+                self._tell_others()
+            if self._delivered:
+                self._delivered.pop(number, None)
+        if answer is None or answer[_OUTCOME_AT]:
+            raise self._failure(answer, key, seconds)
+        return answer[_BODY_AT:]
+
+    def _cancel(self, number: int) -> None:
+        self.tell(protocol.CANCEL, b"", INTEGER.pack(number), 0)
+
+    def _await(self, number: int, seconds: float) -> bytes | None:
+        until = time.monotonic() + seconds
+        if self._askers[0] != number and not self._await_turn(number, until):
+            return None
+        # Not before the turn is checked: the last reader delivers first, and leaves second.
+        if number in self._delivered:
+            return self._delivered[number]
+        try:
+            while True:
+                answer = self.pipe.recv(until - time.monotonic())
+                if (answered := _unpack(answer)[0]) == number:
+                    return answer
+                self._delivered[answered] = answer
+                if answered in self._askers:
+                    self._tell_others()
+                else:
+                    self._delivered.pop(answered, None)
+        except TimeoutError:
+            return None
+        except TransportError as error:
+            raise self._named(error) from None
+
+    def _await_turn(self, number: int, until: float) -> bool:
+        with self._news:
+            while self._askers[0] != number and number not in self._delivered:
+                if (left := until - time.monotonic()) <= 0:
+                    return False
+                self._news.wait(min(left, _LOOK_SECONDS))
+        return True
+
+    def _tell_others(self) -> None:
+        with self._news:
+            self._news.notify_all()
+
+    def _named(self, error: Exception) -> Exception:
+        return type(error)(f"{self._name}: {error}")
+
+    def _too_large(self, what: str) -> Exception:
+        return MessageTooLargeError(
+            f"{self._name}: the {what} is above the limit of {protocol.MOST_BYTES} bytes"
+        )
+
+    def _failure(self, answer: bytes | None, key: bytes, timeout: float) -> Exception:
+        if answer is None:
+            return TimeoutError(f"{self._name}: timed out: the master did not answer")
+        match answer[_OUTCOME_AT]:
+            case protocol.CANCELLED:
+                keys = protocol.unpack_list(answer[_BODY_AT:])
+                names = ", ".join(map(_shown, keys[:_KEYS_NAMED]))
+                more = f" and {len(keys) - _KEYS_NAMED} more" if keys[_KEYS_NAMED:] else ""
+                return TimeoutError(
+                    f"{self._name}: wait timeout after {timeout:g} s, keys: {names}{more}"
+                )
+            case protocol.NOT_A_NUMBER:
+                return NotANumberError(
+                    f"{self._name}: {_shown(key)} does not hold a 64-bit integer"
+                )
+            case protocol.EMPTY:
+                return QueueEmptyError(f"{self._name}: the queue {_shown(key)} is empty")
+            case _:
+                return self._too_large("answer")
+
+
+def _seconds(timeout: Timeout) -> float:
+    return timeout() if callable(timeout) else timeout
+
+
+def _no_clock() -> int:
+    return 0
+
+
+def _shown(key: bytes) -> str:
+    return repr(key.decode(errors="replace"))
+
+
+_lines: weakref.WeakSet[Line] = weakref.WeakSet()
+
+
+def _free_locks() -> None:
+    """A thread that held one is not in the child, which has to reach its pipe's error."""
+    for line in _lines:
+        line.renew_locks()
+
+
+os.register_at_fork(after_in_child=_free_locks)

@@ -1,0 +1,117 @@
+"""A store's port: it lets clients in, and hands them to the server."""
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable
+
+from shmtransport._address import TcpAddress
+from shmtransport._errors import TransportError
+from shmtransport._exchange import Exchange
+from shmtransport._handshake import Role
+from shmtransport._options import Options
+from shmtransport._reception import Reception
+from shmtransport._server_socket import ServerSocket
+from shmtransport._store import descriptors
+from shmtransport._store.admission import meet
+from shmtransport._store.server import Server
+
+_SET_UP_DESCRIPTORS = 4  # for each client, at the peak
+_MOST_IN_SET_UP = 128
+# Longer than a listener's: admission takes more steps, and a whole job starts at once.
+_STRANGER_SECONDS = 10.0
+
+
+class Master:
+    def __init__(self, port: int, options: Options, descriptor: int | None) -> None:
+        self._options = options
+        self._spare = 0
+        self._tenants = 1
+        with contextlib.ExitStack() as unless_started:
+            sock = _listen(port, descriptor)
+            unless_started.callback(sock.close)
+            self.address = _own_address(sock.sock)
+            self._server = Server()
+            unless_started.callback(self._server.stop)
+            self._reception = Reception(sock, self, self._capacity, _STRANGER_SECONDS)
+            unless_started.pop_all()
+
+    @classmethod
+    def shared(cls, port: int, options: Options, descriptor: int | None) -> "Master":
+        """The one that this process has already shared on that port, or a new one."""
+        with _shared.lock:
+            if master := _shared.by_port.get(port):
+                if master._options != options:
+                    raise ValueError(f"the store on port {port} has another authkey or transports")
+                master._tenants += 1
+            else:
+                master = cls(port, options, descriptor)
+                _shared.by_port[master.address.port] = master
+            return master
+
+    def leave(self) -> None:
+        """The last tenant to leave closes the store."""
+        with _shared.lock:
+            self._tenants -= 1
+            if self._tenants:
+                return
+            if _shared.by_port.get(self.address.port) is self:
+                del _shared.by_port[self.address.port]
+        try:
+            self._reception.close()
+        finally:
+            self._server.stop()
+
+    def _capacity(self) -> int:
+        self._spare = descriptors.spare(wanted=_MOST_IN_SET_UP * _SET_UP_DESCRIPTORS)
+        return min(self._spare // _SET_UP_DESCRIPTORS, _MOST_IN_SET_UP)
+
+    async def welcome(self, sock: socket.socket, on_admitted: Callable[[], None]) -> None:
+        if self._spare < _SET_UP_DESCRIPTORS:
+            await _turn_away(sock)
+        self._server.seat(await meet(sock, Role.LISTENER, self._options, on_admitted))
+
+    def unclaimed(self) -> int:
+        return 0
+
+    def stop(self) -> None:
+        """The server goes on until `leave` stops it."""
+
+
+async def _turn_away(sock: socket.socket) -> None:
+    reason = "the store's master has no descriptor left for this client; raise its ulimit -n"
+    with sock:
+        exchange = Exchange(sock)
+        await exchange.receive()  # left unread, the greeting would turn the close into a reset
+        await exchange.send("refuse", error="full", reason=reason)
+    raise TransportError(reason)
+
+
+def _listen(port: int, descriptor: int | None) -> ServerSocket:
+    try:
+        if descriptor is None:
+            return ServerSocket.on_every_interface(port)
+        return ServerSocket.taking_over(descriptor, port)
+    except OSError as error:
+        raise type(error)(error.errno, f"cannot listen on port {port}: {error.strerror}") from None
+
+
+def _own_address(sock: socket.socket) -> TcpAddress:
+    host, port = sock.getsockname()[:2]
+    if host == "::" and sock.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY):
+        return TcpAddress("::1", port)
+    return TcpAddress("127.0.0.1" if host in ("::", "0.0.0.0") else host, port)
+
+
+class _Shared:
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self.lock = threading.RLock()  # a finalizer may run while it is held
+        self.by_port: dict[int, Master] = {}
+
+
+_shared = _Shared()

@@ -1,0 +1,73 @@
+"""Requests and answers as bytes. Any change here needs a new number in `SERVICE`."""
+
+import struct
+from collections.abc import Iterable
+from typing import Final
+
+from shmtransport._errors import ProtocolError
+
+SERVICE = "store 1"
+MOST_BYTES = 1 << 30  # of a request or an answer
+
+# The time of sending, the request's number, the operation and the key's length. The key and the
+# body follow. The time is 0 if the master has another clock; the number is 0 to ask for no answer.
+REQUEST = struct.Struct("<QQBI")
+# The request's number and the outcome. The body follows.
+ANSWER = struct.Struct("<QB")
+INTEGER = struct.Struct("<q")
+_LENGTH = struct.Struct("<I")
+
+# Plain numbers, because looking up an enum's member takes as long as sending it does.
+SET: Final = 1
+GET: Final = 2
+ADD: Final = 3
+WAIT: Final = 4
+CHECK: Final = 5
+COMPARE_SET: Final = 6
+DELETE: Final = 7
+APPEND: Final = 8
+MULTI_GET: Final = 9
+MULTI_SET: Final = 10
+COUNT_KEYS: Final = 11
+LIST_KEYS: Final = 12
+PUSH: Final = 13
+POP: Final = 14
+QUEUE_LENGTH: Final = 15
+BARRIER: Final = 16
+AWAIT_COUNT: Final = 17
+CLOCK: Final = 18
+CANCEL: Final = 19
+
+DONE: Final = 0
+CANCELLED: Final = 1  # the body lists the keys that were still missing
+NOT_A_NUMBER: Final = 2
+EMPTY: Final = 3
+TOO_LARGE: Final = 4
+
+# Not UTF-8, so no str names it.
+JOINED_KEY = b"\xffjoined"
+
+
+def list_parts(items: Iterable[bytes]) -> list[bytes]:
+    return [part for item in items for part in (_LENGTH.pack(len(item)), item)]
+
+
+def pack_list(items: Iterable[bytes]) -> bytes:
+    return b"".join(list_parts(items))
+
+
+def unpack_list(body: bytes) -> list[bytes]:
+    items, end = [], 0
+    while end < len(body):
+        start = end + _LENGTH.size
+        end = start + int.from_bytes(body[end:start], "little")
+        items.append(body[start:end])
+    if end > len(body):
+        raise ProtocolError("a list ends in the middle of an item")
+    return items
+
+
+def unpack_integer(body: bytes) -> int:
+    if len(body) != INTEGER.size:
+        raise ProtocolError(f"a number has {len(body)} bytes")
+    return int.from_bytes(body, "little", signed=True)

@@ -1,0 +1,157 @@
+"""What each operation does to the keys. No I/O, and it knows nothing of clients."""
+
+import re
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from shmtransport._errors import ProtocolError
+from shmtransport._store import protocol
+from shmtransport._store.protocol import INTEGER, list_parts, unpack_integer, unpack_list
+
+# As TCPStore reads a counter: what follows the digits is ignored.
+_COUNTER = re.compile(rb"\s*+([+-]?)(?=\d)0*+(\d{0,20})")
+_HALF_RANGE = 1 << 63
+
+
+class Missing(NamedTuple):
+    """Wait for these keys to be written. Then the request is done, or is to be run `again`."""
+
+    keys: list[bytes]
+    again: bool
+
+
+class RefusedError(Exception):
+    def __init__(self, outcome: int) -> None:
+        self.outcome = outcome
+
+
+Result = Sequence[bytes] | Missing  # the parts of the answer's body
+
+
+class Table:
+    """`on_written` is told each key that may end a wait."""
+
+    def __init__(self, on_written: Callable[[bytes], None]) -> None:
+        self.values: dict[bytes, bytes] = {}
+        self._queues: dict[bytes, deque[bytes]] = {}  # none is empty
+        self._on_written = on_written
+        self._operations: dict[int, Callable[[bytes, bytes], Result]] = {
+            protocol.SET: self._set,
+            protocol.GET: self._get,
+            protocol.ADD: self._add,
+            protocol.WAIT: self._wait,
+            protocol.CHECK: self._check,
+            protocol.COMPARE_SET: self._compare_set,
+            protocol.DELETE: self._delete,
+            protocol.APPEND: self._append,
+            protocol.MULTI_GET: self._multi_get,
+            protocol.MULTI_SET: self._multi_set,
+            protocol.COUNT_KEYS: lambda *_: [INTEGER.pack(len(self.values))],
+            protocol.LIST_KEYS: lambda *_: list_parts(self.values),
+            protocol.PUSH: self._push,
+            protocol.POP: self._pop,
+            protocol.QUEUE_LENGTH: lambda key, _: [INTEGER.pack(len(self._queues.get(key, ())))],
+            protocol.BARRIER: self._barrier,
+            protocol.AWAIT_COUNT: self._await_count,
+            protocol.CLOCK: lambda *_: [INTEGER.pack(time.monotonic_ns())],
+        }
+
+    def apply(self, operation: int, key: bytes, body: bytes) -> Result:
+        if operation not in self._operations:
+            raise ProtocolError(f"there is no operation {operation}")
+        return self._operations[operation](key, body)
+
+    def put_back(self, key: bytes, item: bytes) -> None:
+        """Undo a pop that was made for nobody."""
+        self._queues.setdefault(key, deque()).appendleft(item)
+
+    def _absent(self, keys: list[bytes]) -> list[bytes]:
+        return [key for key in keys if key not in self.values and key not in self._queues]
+
+    def _set(self, key: bytes, value: bytes) -> Result:
+        self.values[key] = value
+        self._on_written(key)
+        return ()
+
+    def _get(self, key: bytes, _: bytes) -> Result:
+        return Missing([key], again=True) if self._absent([key]) else [self.values.get(key, b"")]
+
+    def _wait(self, _: bytes, body: bytes) -> Result:
+        absent = self._absent(unpack_list(body))
+        return Missing(absent, again=False) if absent else ()
+
+    def _check(self, _: bytes, body: bytes) -> Result:
+        return [INTEGER.pack(not self._absent(unpack_list(body)))]
+
+    def _compare_set(self, key: bytes, body: bytes) -> Result:
+        if len(values := unpack_list(body)) != 2:
+            raise ProtocolError("compare_set takes two values")
+        expected, desired = values
+        if self.values.get(key, b"") != expected:
+            return [self.values.get(key, expected)]
+        self._set(key, desired)
+        return [desired]
+
+    def _delete(self, key: bytes, _: bytes) -> Result:
+        return [INTEGER.pack(self.values.pop(key, None) is not None)]
+
+    def _append(self, key: bytes, tail: bytes) -> Result:
+        return self._set(key, self.values.get(key, b"") + tail)
+
+    def _multi_get(self, _: bytes, body: bytes) -> Result:
+        keys = unpack_list(body)
+        if absent := self._absent(keys):
+            return Missing(absent, again=True)
+        return list_parts(self.values.get(key, b"") for key in keys)
+
+    def _multi_set(self, _: bytes, body: bytes) -> Result:
+        items = unpack_list(body)
+        if len(items) % 2:
+            raise ProtocolError("multi_set takes a value for each key")
+        self.values.update(zip(items[::2], items[1::2], strict=True))
+        for key in items[::2]:
+            self._on_written(key)
+        return ()
+
+    def _count(self, key: bytes) -> int:
+        found = _COUNTER.match(self.values.get(key, b"0"))
+        if found and -_HALF_RANGE <= (count := int(found[1] + b"0" + found[2])) < _HALF_RANGE:
+            return count
+        raise RefusedError(protocol.NOT_A_NUMBER)
+
+    def _increase(self, key: bytes, amount: int) -> int:
+        count = (self._count(key) + amount + _HALF_RANGE) % (2 * _HALF_RANGE) - _HALF_RANGE
+        self.values[key] = b"%d" % count
+        return count
+
+    def _add(self, key: bytes, body: bytes) -> Result:
+        count = self._increase(key, unpack_integer(body))
+        self._on_written(key)
+        return [INTEGER.pack(count)]
+
+    def _await_count(self, key: bytes, body: bytes) -> Result:
+        return Missing([key], again=True) if self._count(key) < unpack_integer(body) else ()
+
+    def _barrier(self, key: bytes, body: bytes) -> Result:
+        parties = unpack_integer(body)
+        if self._increase(key, 1) < parties:
+            return Missing([key], again=False)
+        self._on_written(key)
+        return ()
+
+    def _push(self, key: bytes, item: bytes) -> Result:
+        self._queues.setdefault(key, deque()).append(item)
+        self._on_written(key)
+        return ()
+
+    def _pop(self, key: bytes, body: bytes) -> Result:
+        if unpack_integer(body) and self._absent([key]):
+            return Missing([key], again=True)
+        if key not in self._queues:
+            raise RefusedError(protocol.EMPTY)
+        item = self._queues[key].popleft()
+        if not self._queues[key]:
+            del self._queues[key]
+        return [item]

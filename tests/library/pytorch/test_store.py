@@ -1,0 +1,255 @@
+import gc
+import socket
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+
+from shmtransport.pytorch import Store
+from support import KEY, PATIENCE, in_namespaces, in_thread, run, running, wait_until
+
+HOST = "127.0.0.1"
+LONG, SHORT = timedelta(seconds=PATIENCE), timedelta(milliseconds=2)
+
+keys = st.sampled_from(["", "a", "b", "a/b", "ключ\0🔑"])
+key_lists = st.lists(keys, max_size=3)
+values = st.one_of(
+    st.sampled_from([b"", b"0", b"x", "é", b" 12", b"\t-7 ", b"+3x", b"- 3", b"1_0", b"0x10"]),
+    st.sampled_from([b"-0", b"0" * 30 + b"5", b"9" * 5000, b"1\x002", b"1.5", bytearray(b"4")]),
+    st.sampled_from([2**63 - 1, 2**63, -(2**63), -(2**63) - 1]).map(str),
+    st.binary(max_size=4),
+)
+amounts = st.sampled_from([0, 1, -1, 2**63 - 1, -(2**63), 2**63, 1.5])
+
+
+def outcome(store, method, *arguments):
+    try:
+        result = getattr(store, method)(*arguments)
+    except (RuntimeError, TypeError) as error:
+        return type(error)
+    return sorted(result) if method == "list_keys" else result
+
+
+class BesideTcpStore(RuleBasedStateMachine):
+    def __init__(self, transport):
+        super().__init__()
+        self.masters = (
+            Store(HOST, 0, 1, True, LONG, transports=[transport]),
+            dist.TCPStore(HOST, 0, 1, True, LONG),
+        )
+        self.ours, self.theirs = (master.clone() for master in self.masters)
+        assert self.ours.transport == transport
+
+    def teardown(self):
+        self.ours.close()
+        self.masters[0].close()
+        del self.theirs, self.masters
+
+    def both(self, method, *arguments):
+        expected = outcome(self.theirs, method, *arguments)
+        assert outcome(self.ours, method, *arguments) == expected
+        if expected is dist.DistNetworkError:  # TCPStore has hung up; ours goes on
+            self.theirs = self.masters[1].clone()
+
+    def waiting(self, wanted, method, *arguments):
+        """A short timeout only where it has to run out."""
+        for store in (self.ours, self.theirs):
+            store.set_timeout(LONG if self.theirs.check(wanted) else SHORT)
+        self.both(method, *arguments)
+        for store in (self.ours, self.theirs):
+            store.set_timeout(LONG)
+
+    @rule(method=st.sampled_from(["set", "append", "queue_push"]), key=keys, value=values)
+    def write(self, method, key, value):
+        self.both(method, key, value)
+
+    @rule(key=keys, amount=amounts)
+    def add(self, key, amount):
+        self.both("add", key, amount)
+
+    @rule(key=keys, value=values, amount=amounts)
+    def add_to(self, key, value, amount):
+        self.both("set", key, value)
+        self.both("add", key, amount)
+
+    @rule(key=keys, expected=st.just(b"") | values, desired=values)
+    def compare_set(self, key, expected, desired):
+        self.both("compare_set", key, expected, desired)
+
+    @rule(method=st.sampled_from(["get", "queue_pop"]), key=keys)
+    def read(self, method, key):
+        self.waiting([key], method, key)
+
+    @rule(method=st.sampled_from(["wait", "multi_get", "check"]), wanted=key_lists)
+    def read_many(self, method, wanted):
+        self.waiting(wanted, method, wanted)
+
+    @rule(wanted=key_lists, given=st.lists(values, max_size=3))
+    def multi_set(self, wanted, given):
+        self.both("multi_set", wanted, given)
+
+    @rule(method=st.sampled_from(["delete_key", "queue_len"]), key=keys)
+    def ask(self, method, key):
+        self.both(method, key)
+
+    @rule(key=keys)
+    def pop_now(self, key):
+        self.both("queue_pop", key, False)
+
+    @invariant()
+    def same_contents(self):
+        self.both("num_keys")
+        self.both("list_keys")
+        self.both("multi_get", self.theirs.list_keys())
+
+
+def test_behaves_as_tcpstore_does(transport):
+    quick = settings(max_examples=25, stateful_step_count=30)
+    run_state_machine_as_test(lambda: BesideTcpStore(transport), settings=quick)
+
+
+@pytest.fixture
+def master():
+    store = Store(HOST, 0, None, True, LONG)
+    yield store
+    store.close()
+
+
+def awaited(master):
+    return master._client._masters[0]._server._waiters
+
+
+def test_process_groups_form_with_no_reference_kept():
+    source = """
+        import gc, torch, torch.distributed as dist
+        import shmtransport.pytorch
+        rank = int(not os.fork())
+        dist.init_process_group(
+            "gloo", rank=rank, world_size=2,
+            store=shmtransport.pytorch.Store("localhost", 29500, 2, rank == 0),
+        )
+        gc.collect()
+        total = torch.tensor(rank + 1)
+        dist.all_reduce(total, group=dist.new_group([0, 1]))
+        dist.barrier()
+        dist.destroy_process_group()
+        if not rank:
+            print(total.item(), os.wait()[1])
+    """
+    assert run(source, before=in_namespaces("export GLOO_SOCKET_IFNAME=lo")) == "3 0\n"
+
+
+def test_works_behind_a_prefix_with_no_reference_kept(master):
+    prefixed = dist.PrefixStore("p", Store(HOST, master.port)).clone()
+    gc.collect()
+    Store(HOST, master.port).close()
+    prefixed.multi_set(["a", "b"], ["1", "2"])
+    prefixed.append("a", "0")
+    assert (prefixed.add("a", 1), prefixed.compare_set("b", "2", "3")) == (11, b"3")
+    assert prefixed.multi_get(["a", "b"]) == master.multi_get(["p/a", "p/b"]) == [b"11", b"3"]
+    assert (prefixed.delete_key("b"), prefixed.num_keys()) == (True, 1)
+    prefixed.barrier("alone", 1)
+    prefixed.set_timeout(SHORT)
+    with pytest.raises(dist.DistStoreError, match=r"after 0\.002 s, keys: 'p/b'"):
+        prefixed.get("b")
+    with pytest.raises(NotImplementedError):
+        prefixed.queue_len("q")
+
+
+@pytest.mark.parametrize("hold", [lambda store: store, lambda store: dist.PrefixStore("p", store)])
+def test_port_is_free_once_nothing_holds_the_master(hold):
+    master = Store(HOST, 0, 1, True)
+    port, holder = master.port, hold(master)
+    del master
+    with pytest.raises(dist.DistNetworkError, match="in use"):
+        Store(HOST, port, 1, True)
+    del holder
+    assert Store(HOST, port, 1, True).port == port
+
+
+def test_fifth_argument_is_a_timeout_or_a_key():
+    assert Store(HOST, 0, 1, True, LONG).timeout == LONG
+    for store in (Store(HOST, 0, 1, True, KEY), Store(HOST, 0, 1, True, None, authkey=KEY)):
+        assert (store._client._options.authkey, store.timeout) == (KEY, timedelta(seconds=300))
+    with pytest.raises(TypeError, match="timedelta"):
+        Store(HOST, 0, 1, True, "key")
+
+
+def test_errors_have_tcpstores_types(master):
+    with pytest.raises(dist.DistStoreError, match="1/2 clients joined"):
+        Store(HOST, 0, 2, True, SHORT)
+    assert Store(HOST, 0, 2, True, SHORT, wait_for_workers=False).num_keys() == 0
+    client = master.clone()
+    master.close()
+    for call in (lambda: client.get("key"), client.clone):
+        with pytest.raises(dist.DistNetworkError, match=f"{HOST}:{master.port}"):
+            call()
+
+
+def test_tenants_share_a_server_until_the_last_one_leaves():
+    first = Store(HOST, 0, 1, True, multi_tenant=True)
+    second = Store(HOST, first.port, 1, True, multi_tenant=True)
+    with pytest.raises(ValueError, match="another authkey"):
+        Store(HOST, first.port, 1, True, multi_tenant=True, authkey=KEY)
+    first.set("key", "value")
+    first.close()
+    assert second.get("key") == b"value"
+    second.close()
+    assert not Store(HOST, first.port, 1, True, multi_tenant=True).check(["key"])
+
+
+def test_master_takes_over_a_bound_socket():
+    with socket.socket() as sock:
+        sock.bind((HOST, 0))
+        port = sock.getsockname()[1]
+        with pytest.raises(ValueError, match="bound to port 1"):
+            Store(HOST, 1, 1, True, master_listen_fd=sock.fileno())
+        master = Store(HOST, port, 1, True, master_listen_fd=sock.detach())
+    master.set("key", "value")
+    assert Store(HOST, port).get("key") == b"value"
+
+
+def test_barrier_holds_until_all_have_come(master):
+    with in_thread(master.clone().barrier, "b", 2) as first:
+        wait_until(lambda: awaited(master))
+        assert not first.done()
+        master.barrier("b", 2)
+        assert first.result(PATIENCE) is None
+    with pytest.raises(dist.DistStoreError):
+        master.barrier("other", 2, SHORT)
+
+
+def test_each_item_goes_to_one_waiting_client(master):
+    with in_thread(master.clone().queue_pop, "q") as first:
+        wait_until(lambda: awaited(master))
+        with in_thread(master.clone().queue_pop, "q") as second:
+            wait_until(lambda: len(awaited(master)[b"q"]) == 2)
+            master.queue_push("q", "1")
+            master.queue_push("q", "2")
+            assert (first.result(PATIENCE), second.result(PATIENCE)) == (b"1", b"2")
+
+
+def test_item_is_not_lost_to_a_dead_client(master):
+    source = """
+        store = shmtransport.Store("127.0.0.1", int(sys.argv[1]))
+        store._client.pop("q", True, 60)
+    """
+    with running(source, master.port):
+        wait_until(lambda: awaited(master))
+    master.queue_push("q", "item")
+    assert master.queue_pop("q", False) == b"item"
+
+
+def test_without_torch_the_extra_is_named():
+    source = """
+        sys.modules["torch"] = None
+        import shmtransport.pytorch
+        try:
+            shmtransport.pytorch.Store
+        except ModuleNotFoundError as error:
+            print(error)
+    """
+    assert "shmtransport[torch]" in run(source)

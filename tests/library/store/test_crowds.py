@@ -1,0 +1,91 @@
+import contextlib
+import json
+import os
+import time
+
+import pytest
+
+import shmtransport
+from shmtransport import Store
+from support import running
+
+MASTER = """
+    import json, logging, resource
+    logging.basicConfig(level=logging.DEBUG, stream=sys.stdout)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[1]), int(sys.argv[2])))
+    store = shmtransport.Store("127.0.0.1", 0, None, True, transports=[sys.argv[3]])
+    print(store.port)
+    while input():
+        status = dict(line.split(":") for line in open("/proc/self/status"))
+        print(json.dumps({
+            "descriptors": len(os.listdir("/proc/self/fd")),
+            "threads": int(status["Threads"]),
+            "KiB": int(status["VmRSS"].split()[0]),
+            "mapped KiB": int(status["VmSize"].split()[0]),
+            "CPU seconds": time.process_time(),
+        }))
+"""
+
+CROWD = """
+    import resource, threading
+    from concurrent.futures import ThreadPoolExecutor
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    together = threading.Barrier(1000)
+
+    def take_part(_):
+        together.wait()
+        store = shmtransport.Store("127.0.0.1", int(sys.argv[1]), timeout=100)
+        if store.add("arrived", 1) == 1000:
+            store.set("all", "here")
+        assert store.get("all") == b"here"
+        return store
+
+    with ThreadPoolExecutor(1000) as pool:
+        stores = list(pool.map(take_part, range(1000)))
+    print(*{store.transport for store in stores})
+    input()
+"""
+
+
+def usage(master):
+    print("report", file=master.stdin, flush=True)
+    return json.loads(master.stdout.readline())  # a hang-up would have been logged before this
+
+
+@pytest.mark.parametrize("transport", ["shm-memfd", "tcp"])
+def test_thousand_clients_at_once_fit_in_1024_descriptors(transport):
+    with running(MASTER, 1024, 1024, transport) as master:
+        port = int(master.stdout.readline())
+        before = usage(master)
+        with running(CROWD, port) as crowd:
+            assert crowd.stdout.readline() == f"{transport}\n"
+            after = usage(master)
+            time.sleep(1)
+            idle = usage(master)["CPU seconds"] - after["CPU seconds"]
+    assert after["descriptors"] - before["descriptors"] == 1000
+    assert after["threads"] == before["threads"]
+    assert after["KiB"] - before["KiB"] < 1000 * 100
+    assert after["mapped KiB"] - before["mapped KiB"] < 1000 * 200
+    assert idle < 0.01
+
+
+def test_master_raises_its_soft_limit_and_refuses_at_the_hard_one():
+    with running(MASTER, 20, 40, "uds") as master, contextlib.ExitStack() as stack:
+        port, clients = int(master.stdout.readline()), []
+        with pytest.raises(shmtransport.ProtocolError, match="raise its ulimit -n"):
+            clients.extend(stack.enter_context(Store("127.0.0.1", port)) for _ in range(40))
+        assert len(clients) > 20
+        assert [client.add("n", 1) for client in clients][-1] == len(clients)
+
+
+def test_closed_stores_leave_no_descriptor(transport):
+    def cycle():
+        with (
+            Store("127.0.0.1", 0, None, True, transports=[transport]) as master,
+            Store("127.0.0.1", master.port),
+        ):
+            pass
+        return set(os.listdir("/proc/self/fd"))
+
+    first = cycle()
+    assert cycle() <= first

@@ -1,0 +1,130 @@
+import os
+import signal
+import socket
+
+import pytest
+
+import shmtransport
+from shmtransport import Store
+from support import PATIENCE, in_namespaces, in_thread, run, running, wait_until
+
+MASTER = """
+    store = shmtransport.Store("127.0.0.1", 0, None, True, transports=[sys.argv[1]])
+    print(store.port)
+    awaited = store._client._masters[0]._server._waiters
+    while not awaited:
+        time.sleep(0.002)
+"""
+
+
+def test_master_waits_for_workers_that_came_before_it():
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor() as pool:
+            early = [pool.submit(shmtransport.Store, "localhost", 29500, 3) for _ in range(2)]
+            time.sleep(0.1)
+            with shmtransport.Store("localhost", 29500, 3, True) as master:
+                print([each.result().add("n", 1) for each in early])
+    """
+    assert run(source, before=in_namespaces("true")) == "[1, 2]\n"
+
+
+def test_master_that_gives_up_counts_its_workers_and_frees_its_port():
+    source = """
+        for _ in range(2):
+            try:
+                shmtransport.Store("localhost", 29500, 3, True, 0.05)
+            except TimeoutError as error:
+                print(error)
+    """
+    assert run(source, before=in_namespaces("true")).count("1/3 clients joined") == 2
+
+
+def test_port_in_use_and_absent_master_are_named():
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        port = taken.getsockname()[1]
+        with pytest.raises(OSError, match=f"cannot listen on port {port}"):
+            Store("127.0.0.1", port, None, True)
+        with pytest.raises(TimeoutError, match=f"{port}: nothing listens there"):
+            Store("127.0.0.1", port, timeout=0)
+
+
+def test_dropped_master_closes():
+    master = Store("127.0.0.1", 0, None, True)
+    with Store("127.0.0.1", master.port) as client:
+        del master
+        with pytest.raises(shmtransport.PeerClosedError):
+            client.get("key")
+
+
+@pytest.mark.parametrize("ending", ["pass", "os._exit(0)", "os.kill(os.getpid(), 9)"])
+def test_sets_outlive_their_client(master, ending):
+    source = f"""
+        store = shmtransport.Store("127.0.0.1", int(sys.argv[1]))
+        for number in range(2000):
+            store.set(str(number), "x")
+        store.set("big", bytes(3 << 20))
+        {ending}
+    """
+    with running(source, master.port) as process:
+        process.wait(PATIENCE)
+    assert master.get("big") == bytes(3 << 20)
+    assert master.check(map(str, range(2000)))
+
+
+@pytest.mark.parametrize(("size", "ending"), [(20 << 20, "pass"), (10, "os._exit(0)")])
+def test_master_delivers_what_it_owes_before_it_exits(transport, size, ending):
+    source = MASTER + f"    store.set('last', bytes({size}))\n    {ending}"
+    with (
+        running(source, transport) as process,
+        Store("127.0.0.1", int(process.stdout.readline())) as client,
+    ):
+        assert client.get("last", PATIENCE) == bytes(size)
+
+
+def test_dead_master_is_named(transport):
+    with running(MASTER + "    os.kill(os.getpid(), 9)", transport) as process:
+        port = int(process.stdout.readline())
+        with Store("127.0.0.1", port, timeout=PATIENCE) as client:
+            for call in (lambda: client.get("never"), lambda: client.set("a", "b")):
+                with pytest.raises(shmtransport.PeerDiedError, match=f"{port}: pid {process.pid}"):
+                    call()
+
+
+def test_stopped_master_times_out_and_its_late_answer_is_not_mistaken(transport):
+    with (
+        running(MASTER, transport) as process,
+        Store("127.0.0.1", int(process.stdout.readline()), timeout=0.05) as client,
+    ):
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        with pytest.raises(TimeoutError, match="the master did not answer"):
+            client.add("n", 1)
+        process.send_signal(signal.SIGCONT)
+        assert client.add("n", 1) == 2
+
+
+def test_closing_master_ends_waits(master, client, awaited):
+    with in_thread(client.get, "never") as waiting:
+        wait_until(lambda: awaited)
+        master.close()
+        assert isinstance(waiting.exception(PATIENCE), shmtransport.PeerClosedError)
+
+
+def test_forked_child_neither_uses_nor_damages_the_store(transport):
+    source = """
+        master = shmtransport.Store("127.0.0.1", 0, None, True, transports=[sys.argv[1]])
+        client = shmtransport.Store("127.0.0.1", master.port)
+        if not os.fork():
+            for store in (master, client):
+                try:
+                    store.set("key", "inherited")
+                except shmtransport.ClosedError as error:
+                    print("forked" in str(error))
+            master.close()
+            shmtransport.Store("127.0.0.1", master.port).set("key", "own")
+            sys.exit()
+        print(os.wait()[1], client.get("key"), master.add("n", 1))
+    """
+    assert run(source, transport) == "True\nTrue\n0 b'own' 1\n"
