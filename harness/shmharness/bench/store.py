@@ -1,0 +1,70 @@
+"""Our store beside libuv TCPStore: one client process, and a master in another."""
+
+import contextlib
+import importlib.util
+import multiprocessing
+import statistics
+from collections.abc import Callable, Sequence
+
+from shmharness.bench.cases import OURS, Case
+from shmharness.bench.measured import Figures, Measured, in_turn
+from shmharness.errors import CannotRunError
+
+TCP_STORE, TCP, TCP_NAGLE = "TCPStore", "ours on tcp", "ours on tcp, no TCP_NODELAY"
+CONTENDERS = (OURS, TCP_STORE, TCP, TCP_NAGLE)
+
+SETS = Case("sets", "rate", 64, 2000, {TCP_STORE: 1.5}, contenders=CONTENDERS)
+GETS = Case("gets", "rate", 64, 200, {TCP_STORE: 10}, contenders=CONTENDERS)
+# The get is held back by Nagle's algorithm until the set, which has no answer, is acknowledged.
+PAIRS = Case("set then get", "rate", 64, 5, {}, contenders=CONTENDERS)
+PREFIXED_GETS = Case("gets behind PrefixStore", "rate", 64, 200, {}, contenders=CONTENDERS)
+CASES = (SETS, GETS, PAIRS, PREFIXED_GETS)
+
+_IDLE_TARGET_PERCENT = 1.0
+_MEASUREMENT_TIMEOUT = 120
+_ENDS = "shmharness.bench.store_ends"  # by name, so that this process never loads torch
+
+
+def run(
+    cases: Sequence[Case], rounds: int, seconds: float, on_progress: Callable[[str], None]
+) -> Figures:
+    if not importlib.util.find_spec("torch"):
+        raise CannotRunError("this benchmark needs the extra: pip install 'shmtransport[torch]'")
+    taken: dict[str, list[list[float]]] = {name: [] for name in CONTENDERS}
+    for number in range(rounds):
+        for name in in_turn(CONTENDERS, number):
+            on_progress(f"round {number + 1} of {rounds}: {name}")
+            taken[name].append(_measure(name, cases, seconds))
+    measured = [
+        Measured(case, {name: [each[index] for each in taken[name]] for name in taken})
+        for index, case in enumerate(cases)
+    ]
+    idle = {name: statistics.median(each[-1] for each in taken[name]) for name in taken}
+    return Figures(measured, idle, _IDLE_TARGET_PERCENT, {})
+
+
+def _measure(contender: str, cases: Sequence[Case], seconds: float) -> list[float]:
+    """Return the seconds for an operation in each case, and then the master's idle percentage."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([_ENDS])
+    reader, writer = context.Pipe(duplex=False)
+    masters_end, clients_end = context.Pipe()
+    with contextlib.ExitStack() as running:
+        with writer, masters_end, clients_end:
+            for arguments in (
+                ("serve", contender, masters_end, seconds),
+                ("use", contender, clients_end, cases, seconds, writer),
+            ):
+                process = context.Process(target=_play, args=arguments)
+                process.start()
+                running.callback(process.join)
+                running.callback(process.kill)
+        with reader, contextlib.suppress(EOFError):
+            if reader.poll(_MEASUREMENT_TIMEOUT + 2 * len(cases) * seconds):
+                figures: list[float] = reader.recv()
+                return figures
+    raise CannotRunError(f"{contender} did not finish")
+
+
+def _play(part: str, *arguments: object) -> None:
+    getattr(importlib.import_module(_ENDS), part)(*arguments)

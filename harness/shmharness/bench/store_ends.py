@@ -1,0 +1,105 @@
+"""The master and the client of a store measurement."""
+
+import contextlib
+import os
+import socket
+import statistics
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch.distributed
+
+from shmharness.bench.cases import OURS, Case
+from shmharness.bench.store import PAIRS, PREFIXED_GETS, SETS, TCP_NAGLE, TCP_STORE
+from shmtransport.pytorch import Store
+
+dist: Any = torch.distributed
+_HOST = "127.0.0.1"
+_LEAST_BATCHES = 4  # the first one warms up, and is not counted
+
+
+def serve(contender: str, client: Connection, seconds: float) -> None:
+    store = _open(contender, 0, is_master=True)
+    client.send(store.port)
+    client.recv()  # it has connected
+    if contender == TCP_NAGLE:
+        _allow_nagle()
+    client.send(None)
+    client.recv()  # it has finished, and is still connected
+    before, started = time.process_time(), time.perf_counter()
+    time.sleep(max(seconds, 0.1))
+    client.send(100 * (time.process_time() - before) / (time.perf_counter() - started))
+
+
+def use(
+    contender: str, master: Connection, cases: Sequence[Case], seconds: float, results: Connection
+) -> None:
+    store = _open(contender, master.recv(), is_master=False)
+    if contender == TCP_NAGLE:
+        _allow_nagle()
+    master.send(None)
+    master.recv()
+    figures = [_time_case(store, case, seconds) for case in cases]
+    master.send(None)
+    results.send([*figures, master.recv()])
+
+
+def _open(contender: str, port: int, *, is_master: bool) -> Any:
+    if contender == TCP_STORE:
+        return dist.TCPStore(_HOST, port, None, is_master, use_libuv=True)
+    transport = "shm-memfd" if contender == OURS else "tcp"
+    return Store(_HOST, port, None, is_master, transports=[transport])
+
+
+def _allow_nagle() -> None:
+    changed = 0
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # most are not TCP sockets
+            sock = socket.socket(fileno=descriptor)
+            try:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 0)
+                changed += 1
+            finally:
+                sock.detach()
+    if not changed:
+        raise SystemExit("there is no TCP socket to take TCP_NODELAY from")
+
+
+def _time_case(store: Any, case: Case, seconds: float) -> float:
+    if case == PREFIXED_GETS:
+        store = dist.PrefixStore("group", store)
+    keys = [f"key-{number}" for number in range(case.batch)]
+    value = os.urandom(case.message_bytes)
+    store.multi_set(keys, [value] * len(keys))
+    batches: list[float] = []
+    while len(batches) < _LEAST_BATCHES or sum(batches[1:]) < seconds:
+        if case in (SETS, PAIRS):
+            value = os.urandom(case.message_bytes)
+        run_batch = {SETS.name: _sets, PAIRS.name: _pairs}.get(case.name, _gets)
+        started = time.perf_counter()
+        last = run_batch(store, keys, value)
+        batches.append(time.perf_counter() - started)
+        if last != value:
+            raise SystemExit("what came back is not what was set")
+    return statistics.median(batches[1:]) / case.batch
+
+
+def _sets(store: Any, keys: list[str], value: bytes) -> Any:
+    for key in keys:
+        store.set(key, value)
+    return store.get(keys[-1])  # a set has no answer, so this shows that all were applied
+
+
+def _gets(store: Any, keys: list[str], _: bytes) -> Any:
+    for key in keys:
+        last = store.get(key)
+    return last
+
+
+def _pairs(store: Any, keys: list[str], value: bytes) -> Any:
+    for key in keys:
+        store.set(key, value)
+        last = store.get(key)
+    return last
