@@ -98,5 +98,9 @@ class Switchboard:
         """`wait`, then receive: pipes, each with a message, its error, or None if it may write."""
     def sweep(self) -> list[tuple[Any, bytes | Exception | None]]:
         """`gather` from every pipe that has something by now. It may use up a `wake`."""
+    def serve_store(
+        self, due: list[Any], values: dict[bytes, bytes], waiters: dict[bytes, Any], /
+    ) -> list[Any]:
+        """Run a lone client's sets and gets, from `due` on. Return what was gathered but not run."""
     def wake(self) -> None: ...
     def close(self) -> None: ...

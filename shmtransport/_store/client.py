@@ -117,9 +117,8 @@ class Client:
             with contextlib.suppress(TransportError):  # a dead master has no use for the rest
                 self.pipe.close()
         finally:
-            for master in self._masters[:]:
-                self._masters.remove(master)
-                master.leave()
+            with contextlib.suppress(IndexError):
+                self._masters.pop().leave()
 
     def set(self, key: Data, value: Data, timeout: Timeout) -> None:
         encoded = key.encode() if type(key) is str else to_bytes(key)

@@ -11,11 +11,12 @@ from collections.abc import Callable
 from shmtransport._errors import MessageTooLargeError, TransportError
 from shmtransport._pipe import Pipe
 from shmtransport._store import protocol
-from shmtransport._store.protocol import ANSWER, INTEGER, REQUEST
+from shmtransport._store.protocol import ANSWER, DONE, INTEGER, REQUEST
 
 # A timeout bounds the wait for keys. The master has this much longer to say how that went.
 GRACE_SECONDS = 1.0
 _LOOK_SECONDS = 1.0  # Ctrl-C can keep a reader from telling the others that it has left
+_GLANCE_SECONDS = 0.001
 _KEYS_NAMED = 10
 _OUTCOME_AT, _BODY_AT = ANSWER.size - 1, ANSWER.size
 
@@ -80,6 +81,16 @@ class Line:
         try:
             askers.append(number)
             self.tell(operation, key, body, timeout, number)
+            # Most answers come sooner than a deadline can be worked out.
+            if askers[0] == number and not self._delivered:
+                try:
+                    first = self.pipe.recv(_GLANCE_SECONDS)
+                except (TransportError, TimeoutError):
+                    pass  # an error comes again below
+                else:
+                    if _unpack(first) == (number, DONE):
+                        return first[_BODY_AT:]
+                    self._deliver(first)
             seconds = _seconds(timeout)
             answer = self._await(number, seconds)
             if answer is None:
@@ -110,22 +121,22 @@ class Line:
         if self._askers[0] != number and not self._await_turn(number, until):
             return None
         # Not before the turn is checked: the last reader delivers first, and leaves second.
-        if number in self._delivered:
-            return self._delivered[number]
         try:
-            while True:
-                answer = self.pipe.recv(until - time.monotonic())
-                if (answered := _unpack(answer)[0]) == number:
-                    return answer
-                self._delivered[answered] = answer
-                if answered in self._askers:
-                    self._tell_others()
-                else:
-                    self._delivered.pop(answered, None)
+            while number not in self._delivered:
+                self._deliver(self.pipe.recv(until - time.monotonic()))
         except TimeoutError:
             return None
         except TransportError as error:
             raise self._named(error) from None
+        return self._delivered[number]
+
+    def _deliver(self, answer: bytes) -> None:
+        number = _unpack(answer)[0]
+        self._delivered[number] = answer
+        if number not in self._askers:  # its asker has given up
+            self._delivered.pop(number, None)
+        elif len(self._askers) > 1:
+            self._tell_others()
 
     def _await_turn(self, number: int, until: float) -> bool:
         with self._news:

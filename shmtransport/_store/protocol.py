@@ -1,4 +1,7 @@
-"""Requests and answers as bytes. Any change here needs a new number in `SERVICE`."""
+"""Requests and answers as bytes. Any change here needs a new number in `SERVICE`.
+
+`_core/binding/store.c` reads SET and GET too.
+"""
 
 import struct
 from collections.abc import Iterable

@@ -76,12 +76,12 @@ class Server:
                 _hang_up(pipe, deadline.left(at_most=1))
 
     def _serve(self) -> None:
-        gather, sweep, clock = self._board.gather, self._board.sweep, time.monotonic_ns
+        sweep, clock = self._board.sweep, time.monotonic_ns
         held: News = []
         while not self._stopping:
             while self._arrivals:
                 self._admit(self._arrivals.popleft())
-            due = held or gather(None)
+            due = self._board.serve_store(held, self._table.values, self._waiters)
             swept_at = clock()
             held = sweep()
             if held or len(due) > 1:
@@ -112,7 +112,7 @@ class Server:
                 if end > len(message):
                     raise ProtocolError("a request ends in the middle of its key")
                 key = message[_KEY_AT:end]
-                # The two commonest requests skip the general way, which takes twice as long.
+                # The two commonest requests skip the general way, which is slower.
                 if operation == SET and not number and key not in waiters:
                     values[key] = message[end:]
                 elif operation == GET and number and key in values and len(values[key]) < _SMALL:

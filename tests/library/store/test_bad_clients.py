@@ -69,6 +69,16 @@ def test_clients_that_stall_hold_up_nobody(master, join):
     assert deaf.add("n", 1) == 51
 
 
+def test_answers_that_are_read_late_come_whole_and_in_order(master, client):
+    value, numbers = bytes(range(256)) * 12, range(100, 3100)
+    master.set("key", value)
+    pipe = client._client.pipe
+    for number in numbers:
+        pipe.send(request(protocol.GET, b"key", number=number), PATIENCE)
+    for number in numbers:
+        assert pipe.recv(PATIENCE) == protocol.ANSWER.pack(number, protocol.DONE) + value
+
+
 def test_client_that_is_owed_too_much_is_dropped(master, client, awaited):
     for number in range(server.MOST_OWED + 1):
         client._client.pipe.send(request(protocol.GET, b"never", number=number + 1), PATIENCE)

@@ -53,6 +53,13 @@ def test_timeout_names_the_missing_keys_and_leaves_the_client_usable(master, cli
     assert client.get("there", 0) == b"1"
 
 
+def test_store_may_have_no_timeout(master, join, awaited):
+    with in_thread(join(timeout=None).get, "key") as waiting:
+        wait_until(lambda: awaited)
+        master.set("key", "value")
+        assert waiting.result(PATIENCE) == b"value"
+
+
 def test_ctrl_c_leaves_the_client_usable(master, awaited):
     source = """
         store = shmtransport.Store("127.0.0.1", int(sys.argv[1]))
