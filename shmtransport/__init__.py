@@ -16,6 +16,7 @@ from shmtransport._errors import (
     ProtocolError,
     TransportError,
 )
+from shmtransport._group import Group
 from shmtransport._listener import Listener, listen
 from shmtransport._pipe import Pipe
 from shmtransport._queue import Handle, MessageQueue
@@ -28,6 +29,7 @@ __all__ = [
     "BufferTooSmallError",
     "BusyError",
     "ClosedError",
+    "Group",
     "Handle",
     "Listener",
     "MessageQueue",

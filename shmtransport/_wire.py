@@ -21,6 +21,7 @@ _FIELDS: dict[str, dict[str, type]] = {
     "refuse": {"error": str, "reason": str},
     "proof": {"mac": str},
     "join": {"rank": int},
+    "pair": {"rank": int},
     "terms": {"transports": list, "ring_bytes": int, "max_message_bytes": int, "process": str},
     "invite": {"name": str, "connector_token": str, "listener_token": str},
     "token": {"token": str},

@@ -17,11 +17,18 @@ def example(page, language):
     return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
-@pytest.mark.parametrize(("page", "word"), [("README.md", "hello"), ("docs/library.md", "HELLO")])
-def test_python_example_runs(tmp_path, page, word):
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [
+        ("README.md", "b'hello' over shm-memfd\n"),
+        ("docs/library.md", "b'HELLO' over shm-memfd\n"),
+        ("docs/collectives.md", "array('f', [1.0, 20.0])\n"),
+    ],
+)
+def test_python_example_runs(tmp_path, page, expected):
     (tmp_path / "hello.py").write_text(example(page, "python"))
     output = subprocess.check_output([sys.executable, tmp_path / "hello.py"], text=True)
-    assert output == f"b'{word}' over shm-memfd\n"
+    assert output == expected
 
 
 @pytest.mark.parametrize(

@@ -192,7 +192,7 @@ def _fault_record(this: _Round, fault: Event) -> FaultRecord:
 
 
 def doubts(faults: Sequence[FaultRecord], messages: int, *, calm: bool = False) -> list[Problem]:
-    """Why a cell in which nothing went wrong may still have shown nothing. A `calm` one has no fault."""
+    """Why a cell in which nothing went wrong may still have shown nothing."""
     found = [Problem("did-not-fire", fault.detail) for fault in faults if not fault.fired]
     if not (faults or calm):
         found.append(Problem("did-not-fire", "no fault was injected"))

@@ -1,1 +1,5 @@
 """Collectives among the ranks of a group."""
+
+from shmtransport._group.group import Group
+
+__all__ = ["Group"]

@@ -1,6 +1,8 @@
-"""The three calls that every collective comes down to."""
+"""The three calls that every collective comes down to, and the way between hosts."""
 
+import pickle
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 from typing_extensions import Buffer
@@ -30,3 +32,24 @@ class Medium(Protocol):
 
         `label` describes the call, in at most 63 characters, and has to be the same on all.
         """
+
+
+class Bridge(Protocol):
+    """Carries payloads between hosts. The lists go by rank, and are known to match."""
+
+    def start(
+        self, sends: Sequence[memoryview | None], receives: Sequence[memoryview | None], /
+    ) -> Future[None]:
+        """Only the ranks that have something to move call this."""
+
+    def close(self) -> None:
+        """It may not wait for another rank."""
+
+
+def as_bytes(buffer: Buffer, *, writable: bool = False) -> memoryview:
+    view = memoryview(buffer)
+    if not view.c_contiguous:
+        raise ValueError("a buffer must be C-contiguous; pass a contiguous copy")
+    if writable and view.readonly:
+        raise TypeError("a buffer that receives must be writable")
+    return pickle.PickleBuffer(view).raw()

@@ -61,6 +61,11 @@ class Commons:
         await hear(meeting.exchange, "done")
         return self._plan.link(meeting, backing, offer, None)
 
+    def can_make(self, backing: str) -> bool:
+        with contextlib.suppress(UnavailableError):
+            return bool(self._segment(backing))
+        return False
+
     def _segment(self, backing: str) -> Segment:
         if backing not in self._segments:
             plan = self._plan

@@ -1,0 +1,88 @@
+"""Clients in a circle: each sets numbered values for the next, and counts them up with `add`."""
+
+import contextlib
+import os
+import random
+
+from shmharness import history
+from shmharness.inside import ends
+from shmharness.inside.agent import PATIENCE
+from shmharness.payloads import fingerprint, payload
+from shmharness.workloads.member import Member, pause
+from shmharness.workloads.recorded import EndedError, calling
+from shmtransport import Store
+
+
+class _Held:
+    store: Store
+    taken = 0
+    ended = False
+
+
+def open_store(member: Member, port: int, transports: list[str] | None) -> Store:
+    is_local = member.host == "127.0.0.1"  # then it has to work with no key
+    return Store(
+        member.host,
+        port,
+        is_master=not member.rank,
+        timeout=PATIENCE,
+        authkey=None if is_local else member.authkey,
+        transports=transports,
+    )
+
+
+def host(member: Member) -> int:
+    _Held.store = open_store(member, 0, None)
+    return _Held.store.port
+
+
+def join(member: Member, port: int) -> None:
+    if member.rank:
+        _Held.store = open_store(member, port, member.transports)
+        member.connected(_Held.store.transport, _Held.store.selection)
+    store = _Held.store
+    ends.held.meddlings = [lambda: store.set(f"{member.name}/count", b"-1"), store.close]
+
+
+def _source(member: Member) -> str:
+    return member.names[member.rank - 1 or -1]
+
+
+def run(member: Member) -> None:
+    if not member.rank:
+        return  # its thread serves
+    store, chance = _Held.store, random.Random(member.seed + member.rank)
+    stream, master, count = f"the values of {member.name}", member.names[0], 0
+    history.record("sending", stream=stream, transport=store.transport, via=master)
+    history.record("receiving", stream=f"the values of {_source(member)}")
+    _Held.ended = True
+    with contextlib.suppress(EndedError), calling("store", peers=[master]):
+        while not os.path.exists(member.stop_file):
+            limit = chance.choice([0, 200, 200, 8000, 300_000])
+            value = payload(chance.getrandbits(32), chance.randint(0, limit))
+            size, crc = fingerprint(value)
+            history.record("send", stream=stream, size=size, crc=crc)
+            store.set(f"{member.name}/{count}", bytes(value))
+            count = store.add(f"{member.name}/count", 1)
+            history.record("sent", stream=stream)
+            _take_what_is_there(member)
+            pause(chance)
+        _Held.ended = False
+
+
+def _take_what_is_there(member: Member) -> None:
+    store, source = _Held.store, _source(member)
+    for number in range(_Held.taken, store.add(f"{source}/count", 0)):
+        size, crc = fingerprint(store.get(f"{source}/{number}"))
+        history.record("received", stream=f"the values of {source}", size=size, crc=crc)
+        store.delete(f"{source}/{number}")
+        _Held.taken += 1
+
+
+def leave(member: Member) -> None:
+    with contextlib.suppress(EndedError), calling("store", peers=member.names[:1]):
+        try:
+            if member.rank and not _Held.ended:
+                _take_what_is_there(member)
+        finally:
+            _Held.store.close()

@@ -1,0 +1,134 @@
+"""The medium of a group whose ranks share memory only in islands, or not at all."""
+
+import contextlib
+import copy
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+from typing_extensions import Buffer
+
+from shmtransport import _native
+from shmtransport._errors import BusyError, ClosedError, MismatchError, TransportError
+from shmtransport._group.medium import EVERYONE, as_bytes
+from shmtransport._group.postal import Postal, Routes
+from shmtransport._options import Deadline
+
+_HALVES = ("float16", "bfloat16")
+_NEWS_SECONDS = 0.05
+
+
+class Islands:
+    def __init__(self, routes: Routes, leaders: list[int]) -> None:
+        self._routes = routes
+        self._size = len(routes.mail.names)
+        self._everyone = Postal(routes, list(range(self._size)))
+        self._is_flat = len(leaders) == self._size
+        is_leader = routes.rank in leaders
+        self._leaders = Postal(routes, leaders, routes.island[1:]) if is_leader else None
+        self._busy = threading.Lock()
+        self._failure: Exception | None = None
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Once begun, a collective either ends on every rank, or ends the group."""
+        self._routes.mail.check_open()
+        if self._failure:
+            raise copy.copy(self._failure)
+        if not self._busy.acquire(blocking=False):
+            raise BusyError("another thread is in a collective of this group")
+        try:
+            yield
+        except (MismatchError, ClosedError):
+            raise
+        except BaseException as error:
+            cause = self._root_cause(error)
+            self._give_up(cause)
+            if cause is error:
+                raise
+            raise cause from None
+        finally:
+            self._busy.release()
+
+    def _root_cause(self, error: BaseException) -> BaseException:
+        """The workspace and the bridge know only the next rank; the mail brings the whole story."""
+        if not isinstance(error, TransportError):
+            return error
+        deadline = Deadline(_NEWS_SECONDS)
+        while not (death := self._routes.mail.first_death()) and not deadline.passed:
+            time.sleep(0.001)
+        return death or error
+
+    def _give_up(self, cause: BaseException) -> None:
+        is_ours = isinstance(cause, TransportError | TimeoutError)
+        interrupted = TransportError(f"an earlier collective was cut short by {cause!r}")
+        self._failure = (
+            copy.copy(cause) if is_ours and isinstance(cause, Exception) else interrupted
+        )
+        self._routes.mail.give_up(cause)
+        if self._routes.workspace:
+            self._routes.workspace.abandon()
+        if self._routes.bridge:  # or it might write to buffers that the caller has dropped
+            self._routes.bridge.close()
+
+    def exchange(
+        self, label: str, sends: Sequence[Buffer | None], receives: Sequence[Buffer | None]
+    ) -> None:
+        outgoing = [None if each is None else as_bytes(each) for each in sends]
+        incoming = [None if each is None else as_bytes(each, writable=True) for each in receives]
+        with self._turn():
+            self._everyone.exchange(label, outgoing, incoming)
+
+    def reduce_scatter(
+        self, output: Buffer, inputs: Sequence[Buffer], op: str, dtype: str | None
+    ) -> None:
+        target, dtype = _reducible(output, op, dtype)
+        pieces = [as_bytes(each) for each in inputs]
+        with self._turn():
+            self._everyone.reduce_scatter(target, pieces, op, dtype)
+
+    def reduce(self, buffer: Buffer, op: str, dtype: str | None, root: int) -> None:
+        data, dtype = _reducible(buffer, op, dtype, writable=root in (EVERYONE, self._routes.rank))
+        call = "all_reduce" if root == EVERYONE else f"reduce to rank {root}"
+        label = f"{call} ({op}) of {len(data) // _native.ITEM_BYTES[dtype]} {dtype}"
+        with self._turn():
+            if self._is_flat:
+                self._everyone.reduce(label, data, op, dtype, root)
+            else:
+                self._everyone.agree(label)
+                self._reduce_by_islands(label, data, op, dtype, root)
+
+    def _reduce_by_islands(
+        self, label: str, data: memoryview, op: str, dtype: str, root: int
+    ) -> None:
+        """Each island sums up for its leader, so only one copy a host crosses the network."""
+        routes = self._routes
+        keeps = [root in (EVERYONE, rank) for rank in routes.island]
+        is_kept = root in (EVERYONE, routes.rank)
+        partial, wide = data, dtype
+        if dtype in _HALVES:
+            partial, wide = memoryview(bytearray(2 * len(data))), "float32"
+            _native.convert(partial, wide, data, dtype)
+        elif not is_kept:
+            partial = memoryview(bytearray(data))
+        if routes.workspace:
+            routes.workspace.reduce(partial, "sum" if op == "avg" else op, wide, 0)
+        if self._leaders:
+            self._leaders.reduce(label, partial, op, wide, EVERYONE, self._size)
+        if routes.workspace:
+            sends = [partial if keep and self._leaders else None for keep in keeps]
+            receives = [partial if is_kept else None, *[None] * (len(keeps) - 1)]
+            routes.workspace.exchange(label, sends, receives)
+        if is_kept and wide != dtype:
+            _native.convert(data, dtype, partial, wide)
+
+
+def _reducible(
+    buffer: Buffer, op: str, dtype: str | None, *, writable: bool = True
+) -> tuple[memoryview, str]:
+    """Refuse here whatever the kernels would refuse once the others had begun."""
+    data, dtype = as_bytes(buffer, writable=writable), dtype or _native.dtype_of(buffer)
+    _native.combine(bytearray(), [b""], op, dtype)
+    if len(data) % _native.ITEM_BYTES[dtype]:
+        raise ValueError(f"{len(data)} bytes are not a whole number of {dtype}")
+    return data, dtype

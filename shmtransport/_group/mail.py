@@ -1,0 +1,218 @@
+"""Tagged messages between any two ranks, over a pipe for each pair.
+
+One thread receives whatever comes, so a send never waits for its receive, and two ranks that send
+to each other cannot deadlock.
+"""
+
+import collections
+import contextlib
+import copy
+import os
+import struct
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shmtransport import _errors, _native
+from shmtransport._options import Deadline
+from shmtransport._pipe import Pipe
+from shmtransport._threads import Thread
+
+MOST_UNCLAIMED_BYTES = 256 << 20  # from one rank; beyond that, its sends wait
+COLLECTIVE, USER, _NOTICE = range(3)
+
+_ENVELOPE = struct.Struct("<Qq")  # kind, tag
+_LETTER_BYTES = 256  # about what even an empty one takes to keep
+_NOTICE_SECONDS = 0.02
+_CAUSES = (_errors.PeerDiedError, _errors.PeerClosedError, TimeoutError, _errors.ProtocolError)
+
+
+class Letter(NamedTuple):
+    source: int
+    content: memoryview
+
+
+@dataclass(eq=False)
+class _Claim:
+    source: int | None
+    slot: tuple[int, int]  # kind, tag
+    future: Future[Letter] = field(default_factory=Future)
+
+
+class Mail:
+    def __init__(self, rank: int, pipes: dict[int, Pipe], names: list[str]) -> None:
+        self.names = names
+        self.endings: dict[int, Exception] = {}
+        self._rank = rank
+        self._pipes = pipes
+        self._sending = {peer: threading.Lock() for peer in pipes}
+        self._lock = threading.RLock()
+        self._letters: dict[tuple[int, int], collections.deque[Letter]] = {}
+        self._claims: list[_Claim] = []
+        self._unclaimed: collections.Counter[int] = collections.Counter()
+        self._paused: set[int] = set()
+        self._owner = os.getpid()
+        self._closed = False
+        self._board = _native.Switchboard()
+        for pipe in pipes.values():
+            self._board.watch(pipe, True, False)
+        self._thread = Thread(self._run) if pipes else None
+
+    def check_open(self) -> None:
+        if os.getpid() != self._owner:
+            raise _errors.ClosedError("the group belongs to the process that forked this one")
+        if self._closed:
+            raise _errors.ClosedError("the group is closed")
+
+    def is_shared(self, peer: int) -> bool:
+        return peer == self._rank or bool(self._pipes[peer].ring_bytes)
+
+    def send(
+        self, to: int, kind: int, tag: int, deadline: Deadline, *parts: bytes | memoryview
+    ) -> None:
+        self.check_open()
+        if to == self._rank:
+            self._deliver((kind, tag), Letter(to, memoryview(b"".join(parts))))
+            return
+        message = (_ENVELOPE.pack(kind, tag), *parts)
+        try:
+            with self._sending[to]:
+                self._pipes[to]._send_parts(message, deadline.left(at_most=threading.TIMEOUT_MAX))
+        except (_errors.PeerClosedError, _errors.PeerDiedError) as error:
+            # Its last words may say that it only gave up because of another.
+            with contextlib.suppress(TimeoutError):
+                self.claim(to, _NOTICE, 0).result(1)
+            raise error from None
+
+    def claim(self, source: int | None, kind: int, tag: int) -> Future[Letter]:
+        """The next such letter. Cancel the future to leave it for a later claim."""
+        self.check_open()
+        claim = _Claim(source, (kind, tag))
+        with self._lock:
+            letters = self._letters.get(claim.slot, collections.deque())
+            place = next((n for n, each in enumerate(letters) if source in (None, each.source)), -1)
+            if place >= 0:
+                letter = letters[place]
+                del letters[place]
+                if not letters:
+                    del self._letters[claim.slot]
+                self._unclaimed[letter.source] -= len(letter.content) + _LETTER_BYTES
+                claim.future.set_result(letter)
+            elif error := self._why_never(claim):
+                claim.future.set_exception(error)
+            else:
+                self._claims = [each for each in self._claims if not each.future.cancelled()]
+                self._claims.append(claim)
+            if self._paused:
+                self._board.wake()
+        return claim.future
+
+    def _why_never(self, claim: _Claim) -> Exception | None:
+        if self._closed:
+            return _errors.ClosedError("the group is closed")
+        if claim.source is not None:
+            return copy.copy(self.endings.get(claim.source))
+        all_ended = self._pipes and len(self.endings) == len(self._pipes)
+        return self.first_death() or (
+            copy.copy(self.endings[min(self.endings)]) if all_ended else None
+        )
+
+    def first_death(self, among: list[int] | None = None) -> Exception | None:
+        """Why one of those ranks has gone, unless it closed in good order."""
+        for peer, error in list(self.endings.items()):
+            if (among is None or peer in among) and not isinstance(error, _errors.PeerClosedError):
+                return copy.copy(error)
+        return None
+
+    def give_up(self, cause: BaseException) -> None:
+        """Tell the others why, so that they do not blame this rank for what another did."""
+        kind = next((n for n, each in enumerate(_CAUSES) if isinstance(cause, each)), None)
+        text = str(cause) if kind is not None else f"{self.names[self._rank]} gave up: {cause!r}"
+        message = (_ENVELOPE.pack(_NOTICE, kind or 0), text.encode(errors="replace"))
+        for pipe in self._pipes.values():
+            with contextlib.suppress(_errors.TransportError, TimeoutError):
+                pipe._send_parts(message, _NOTICE_SECONDS)
+
+    def _run(self) -> None:
+        ranks = {pipe: peer for peer, pipe in self._pipes.items()}
+        while not self._closed:
+            for pipe in self._board.wait(None):
+                try:
+                    if pipe.poll(0):
+                        self._take(ranks[pipe], pipe.recv(0))
+                except (_errors.TransportError, MemoryError) as error:
+                    self._end(ranks[pipe], error)
+            with self._lock:
+                for peer in [peer for peer in self._paused if not self._has_enough_of(peer)]:
+                    self._paused.remove(peer)
+                    self._board.watch(self._pipes[peer], True, False)
+
+    def _has_enough_of(self, peer: int) -> bool:
+        return self._unclaimed[peer] > MOST_UNCLAIMED_BYTES and not any(
+            claim.source in (None, peer) and not claim.future.cancelled() for claim in self._claims
+        )
+
+    def _take(self, peer: int, message: bytes) -> None:
+        if len(message) < _ENVELOPE.size:
+            raise _errors.ProtocolError(f"{self.names[peer]} sent a message with no envelope")
+        kind, tag = _ENVELOPE.unpack_from(message)
+        content = memoryview(message)[_ENVELOPE.size :]
+        if kind == _NOTICE:
+            self._end(peer, _CAUSES[tag % len(_CAUSES)](str(content, errors="replace")))
+            return
+        self._deliver((kind, tag), Letter(peer, content))
+        with self._lock:
+            if self._has_enough_of(peer):
+                self._board.forget(self._pipes[peer])
+                self._paused.add(peer)
+
+    def _deliver(self, slot: tuple[int, int], letter: Letter) -> None:
+        with self._lock:
+            for claim in list(self._claims):
+                if claim.slot == slot and claim.source in (None, letter.source):
+                    self._claims.remove(claim)
+                    if claim.future.set_running_or_notify_cancel():
+                        break
+            else:
+                self._letters.setdefault(slot, collections.deque()).append(letter)
+                self._unclaimed[letter.source] += len(letter.content) + _LETTER_BYTES
+                return
+        claim.future.set_result(letter)
+
+    def _end(self, peer: int, error: Exception) -> None:
+        self._board.forget(self._pipes[peer])
+        self.endings[peer] = copy.copy(error)
+        self._fail_claims()
+
+    def _fail_claims(self) -> None:
+        with self._lock:
+            errors = {claim: self._why_never(claim) for claim in self._claims}
+            self._claims = [claim for claim, error in errors.items() if not error]
+        for claim, error in errors.items():
+            if error and claim.future.set_running_or_notify_cancel():
+                claim.future.set_exception(error)
+
+    def close(self, deadline: Deadline) -> None:
+        if self._closed or os.getpid() != self._owner:
+            return
+        self._closed = True
+        self._board.wake()
+        if self._thread:
+            self._thread.join()
+        self._fail_claims()
+        with contextlib.ExitStack() as each:
+            for pipe in self._pipes.values():
+                each.callback(_hang_up, pipe, deadline)
+            each.callback(self._close_board)
+
+    def _close_board(self) -> None:
+        self._letters.clear()
+        self._board.close()
+
+
+def _hang_up(pipe: Pipe, deadline: Deadline) -> None:
+    with contextlib.suppress(
+        _errors.TransportError
+    ):  # that it died has been raised, if it mattered
+        pipe.close(deadline.left(at_most=threading.TIMEOUT_MAX))

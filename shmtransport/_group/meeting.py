@@ -1,0 +1,121 @@
+"""The connections of a group that is forming: to a leader's workspace, and between each pair."""
+
+import contextlib
+import dataclasses
+import functools
+import queue
+import socket
+from collections.abc import Callable
+
+from shmtransport._connect import reach_running
+from shmtransport._errors import NoTransportError
+from shmtransport._exchange import Exchange
+from shmtransport._handshake import Role, admit, expect
+from shmtransport._native import Mapping
+from shmtransport._negotiation import choose
+from shmtransport._options import Deadline, Options
+from shmtransport._pipe import Pipe
+from shmtransport._selection import Attempt, UnavailableError
+from shmtransport._sockets import standing_of
+from shmtransport._transports import CANDIDATES, offers
+from shmtransport._transports.base import Link, Meeting, give_up
+from shmtransport._transports.common import Commons, Plan
+
+
+class Doorman:
+    """Receives the higher ranks. All that join this rank's workspace get the same segment."""
+
+    def __init__(self, plan: Plan, options: Options, names: list[str], *, by_name: bool) -> None:
+        self._commons = Commons(plan)
+        self._options = options
+        self._names = names
+        self._by_name = by_name and offers.POSIX in options.transports
+        self.shared: Attempt | None = None
+        self.pipes: queue.SimpleQueue[tuple[int, Pipe]] = queue.SimpleQueue()
+
+    @property
+    def mapping(self) -> Mapping | None:
+        return self._commons.mappings[self.shared.transport] if self.shared else None
+
+    async def welcome(self, sock: socket.socket, on_admitted: Callable[[], None]) -> None:
+        with contextlib.ExitStack() as cleanup:
+            exchange = Exchange(cleanup.enter_context(sock))
+            await admit(exchange, Role.LISTENER, self._options, standing_of(sock))
+            on_admitted()
+            wish = await expect(exchange, "pair", "join")
+            if wish["type"] == "pair":
+                name = self._names[wish["rank"] % len(self._names)]
+                pipe = await _make_pipe(exchange, Role.LISTENER, self._options, cleanup, name)
+                self.pipes.put((wish["rank"], pipe))
+                return
+            candidates = CANDIDATES | offers.candidates(self._offer)
+            with contextlib.suppress(NoTransportError):  # it will find another way, and report why
+                chosen = await choose(exchange, Role.LISTENER, self._options, cleanup, candidates)
+                self.shared = chosen[1][-1]
+
+    async def _offer(self, meeting: Meeting, backing: str) -> Link:
+        if self.shared and backing != self.shared.transport:
+            why_not = f"the other ranks of this host already share {self.shared.transport}"
+        elif backing == offers.MEMFD and self._by_name and self._commons.can_make(offers.POSIX):
+            why_not = "ranks in other network namespaces can share only /dev/shm"
+        else:
+            return await self._commons.offer(meeting, backing)
+        raise await give_up(meeting.exchange, meeting.role, UnavailableError(why_not))
+
+    def unclaimed(self) -> int:
+        return 0
+
+    def stop(self) -> None:
+        self._commons.close()
+        while not self.pipes.empty():
+            self.pipes.get()[1]._abort()
+
+
+async def _make_pipe(
+    exchange: Exchange, role: Role, options: Options, cleanup: contextlib.ExitStack, name: str
+) -> Pipe:
+    link, selection, agreement = await choose(exchange, role, options, cleanup)
+    return Pipe(link, selection, dataclasses.replace(agreement, peer=name))
+
+
+async def _knock(
+    sock: socket.socket, options: Options, cleanup: contextlib.ExitStack, wish: str, rank: int
+) -> Exchange:
+    exchange = Exchange(cleanup.enter_context(sock))
+    await admit(exchange, Role.CONNECTOR, options, standing_of(sock))
+    await exchange.send(wish, rank=rank)
+    return exchange
+
+
+def pair_with(address: str, name: str, rank: int, options: Options, deadline: Deadline) -> Pipe:
+    async def set_up(sock: socket.socket) -> Pipe:
+        with contextlib.ExitStack() as cleanup:
+            exchange = await _knock(sock, options, cleanup, "pair", rank)
+            return await _make_pipe(exchange, Role.CONNECTOR, options, cleanup, name)
+
+    return reach_running(address, set_up, deadline)
+
+
+def join_workspace(
+    address: str, plan: Plan, side: int, options: Options, deadline: Deadline
+) -> tuple[Mapping | None, tuple[Attempt, ...]]:
+    """Return the leader's segment, if this rank can share it, and the attempts."""
+    backings = tuple(name for name in options.transports if name in (offers.MEMFD, offers.POSIX))
+    options = dataclasses.replace(options, transports=backings)
+    candidates = CANDIDATES | offers.candidates(functools.partial(plan.attach, side))
+
+    async def set_up(sock: socket.socket) -> tuple[Mapping | None, tuple[Attempt, ...]]:
+        with contextlib.ExitStack() as cleanup:
+            exchange = await _knock(sock, options, cleanup, "join", side)
+            link, selection, _ = await choose(
+                exchange, Role.CONNECTOR, options, cleanup, candidates
+            )
+            link.exchange.sock.close()
+            sock.close()
+            cleanup.pop_all()  # it would close the mapping
+            return link.mapping, selection
+
+    try:
+        return reach_running(address, set_up, deadline)
+    except NoTransportError as error:
+        return None, error.selection[:2]

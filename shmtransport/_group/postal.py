@@ -1,0 +1,211 @@
+"""Collectives where not all ranks share memory.
+
+Every member first mails every other what it means to do, so all reach one verdict on whether they
+agree. A payload goes through the workspace to those that share it, over the bridge to other hosts,
+and otherwise in a second letter.
+"""
+
+import collections
+import json
+from collections.abc import Sequence
+from concurrent import futures
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from typing_extensions import Buffer
+
+from shmtransport import _native
+from shmtransport._errors import MismatchError, TransportError
+from shmtransport._group.mail import COLLECTIVE, Letter, Mail
+from shmtransport._group.medium import EVERYONE, Bridge, as_bytes
+from shmtransport._group.workspace import Workspace
+from shmtransport._options import Deadline
+
+_NOTHING = memoryview(bytearray())
+_SLICED_FROM_BYTES = 64 << 10
+_LOOK_SECONDS = 0.02
+_INTENT, _PAYLOAD = range(2)
+
+
+@dataclass
+class Routes:
+    rank: int
+    mail: Mail
+    timeout: float | None
+    island: list[int]  # the ranks that share this one's workspace, itself included
+    workspace: Workspace | None
+    bridge: Bridge | None = None
+    bridged: Sequence[int] = ()
+    bytes_sent: collections.Counter[str] = field(default_factory=collections.Counter)
+
+    def count(self, to: int, size: int) -> None:
+        self.bytes_sent["shared" if self.mail.is_shared(to) else "socket"] += size
+
+
+class _Intent(NamedTuple):
+    label: str
+    sends: list[int]
+    receives: list[int]
+
+
+class Postal:
+    """A medium for `members`, which are ranks. While it waits, it also watches `dependants`."""
+
+    def __init__(self, routes: Routes, members: list[int], dependants: Sequence[int] = ()) -> None:
+        self._routes = routes
+        self._members = members
+        self._me = members.index(routes.rank)
+        self._dependants = list(dependants)
+        self._mates = [place for place, rank in enumerate(members) if rank in routes.island]
+        self._bridged = [place for place, rank in enumerate(members) if rank in routes.bridged]
+
+    def agree(self, label: str) -> None:
+        self._mail_round(label, *[[_NOTHING] * len(self._members)] * 2)
+
+    def exchange(
+        self, label: str, sends: Sequence[Buffer | None], receives: Sequence[Buffer | None]
+    ) -> None:
+        outgoing = [_NOTHING if each is None else as_bytes(each) for each in sends]
+        incoming = [
+            _NOTHING if each is None else as_bytes(each, writable=True) for each in receives
+        ]
+        arrived = self._mail_round(label, outgoing, incoming)
+        crossing = self._start_crossing(outgoing, incoming)
+        if len(self._mates) > 1 and (workspace := self._routes.workspace):
+            mates = self._mates
+            workspace.exchange(label, [outgoing[n] for n in mates], [incoming[n] for n in mates])
+        else:
+            incoming[self._me][:] = outgoing[self._me]
+        if crossing:
+            self._await_crossing(crossing)
+        for place, payload in arrived.items():
+            incoming[place][:] = payload
+
+    def _mail_round(
+        self, label: str, outgoing: list[memoryview], incoming: list[memoryview]
+    ) -> dict[int, memoryview]:
+        """Return the payloads that came by mail."""
+        routes, deadline = self._routes, Deadline(self._routes.timeout)
+        mine = _Intent(label, list(map(len, outgoing)), list(map(len, incoming)))
+        others = {place: rank for place, rank in enumerate(self._members) if place != self._me}
+        by_mail = others.keys() - {*self._mates, *self._bridged}
+        header = json.dumps(mine).encode()
+        for rank in others.values():
+            routes.mail.send(rank, COLLECTIVE, _INTENT, deadline, header)
+        intent_claims, payload_claims = (
+            {place: routes.mail.claim(rank, COLLECTIVE, tag) for place, rank in others.items()}
+            for tag in (_INTENT, _PAYLOAD)
+        )
+        for place, rank in others.items():
+            payload = outgoing[place] if place in by_mail else _NOTHING
+            routes.mail.send(rank, COLLECTIVE, _PAYLOAD, deadline, payload)
+            routes.count(rank, len(payload))
+        # No member can have finished before every intent was on its way, so until they are here,
+        # any death is a failure. After that, one may be the exit of a rank that is done.
+        self._await_letters(label, intent_claims, deadline, self._members + self._dependants)
+        self._await_letters(label, payload_claims, deadline, self._dependants)
+
+        intents = [mine] * len(self._members)
+        for place, claim in intent_claims.items():
+            intents[place] = _Intent(*json.loads(bytes(claim.result().content)))
+        self._compare(intents)
+        return {place: payload_claims[place].result().content for place in by_mail}
+
+    def _await_letters(
+        self,
+        label: str,
+        claims: dict[int, futures.Future[Letter]],
+        deadline: Deadline,
+        watched: list[int],
+    ) -> None:
+        mail = self._routes.mail
+        while True:
+            death = mail.first_death(watched)  # first, so that what came before it is seen
+            seconds = deadline.left(at_most=_LOOK_SECONDS)
+            done, waiting = futures.wait(claims.values(), seconds, futures.FIRST_EXCEPTION)
+            if errors := [error for claim in done if (error := claim.exception())]:
+                raise mail.first_death() or errors[0]
+            if not waiting:
+                return
+            if death:
+                raise death
+            if deadline.passed:
+                late = [self._name(place) for place, claim in claims.items() if claim in waiting]
+                raise TimeoutError(f"timed out in {label}, waiting for {' and '.join(late)}")
+
+    def _name(self, place: int) -> str:
+        return self._routes.mail.names[self._members[place]]
+
+    def _compare(self, intents: list[_Intent]) -> None:
+        by_label = collections.defaultdict(list)
+        for place, intent in enumerate(intents):
+            by_label[intent.label].append(self._name(place))
+        if len(by_label) > 1:
+            calls = (f"{' and '.join(names)} called {label}" for label, names in by_label.items())
+            raise MismatchError(f"the ranks disagree: {'; '.join(calls)}")
+        for source, intent in enumerate(intents):
+            for to, size in enumerate(intent.sends):
+                if size != (expected := intents[to].receives[source]):
+                    raise MismatchError(
+                        f"the ranks disagree in {intent.label}: {self._name(source)} gives "
+                        f"{size} bytes, and {self._name(to)} takes {expected}"
+                    )
+
+    def _start_crossing(
+        self, outgoing: list[memoryview], incoming: list[memoryview]
+    ) -> tuple[futures.Future[None], list[int]] | None:
+        routes = self._routes
+        sends: list[Any] = [None] * len(routes.mail.names)
+        receives, peers = sends.copy(), []
+        for place in self._bridged:
+            rank = self._members[place]
+            sends[rank], receives[rank] = outgoing[place] or None, incoming[place] or None
+            routes.bytes_sent["gloo"] += len(outgoing[place])
+            peers += [rank] if outgoing[place] or incoming[place] else []
+        return (routes.bridge.start(sends, receives), peers) if routes.bridge and peers else None
+
+    def _await_crossing(self, crossing: tuple[futures.Future[None], list[int]]) -> None:
+        (future, peers), mail = crossing, self._routes.mail
+        deadline = Deadline(self._routes.timeout)
+        while True:
+            # Looked up first: a rank may have exited just after its part was done.
+            death = mail.first_death(peers + self._dependants)
+            if futures.wait([future], deadline.left(at_most=_LOOK_SECONDS)).done:
+                break
+            mail.check_open()
+            if death:
+                raise death
+            if deadline.passed:
+                names = " or ".join(mail.names[rank] for rank in peers)
+                raise TimeoutError(f"timed out between hosts, waiting for {names}")
+        if error := future.exception():
+            raise TransportError(f"the transfer between hosts failed: {error}") from error
+
+    def reduce_scatter(
+        self, output: Buffer, inputs: Sequence[Buffer], op: str, dtype: str, divisor: int = 0
+    ) -> None:
+        target = as_bytes(output, writable=True)
+        pieces = [bytearray(len(target)) for _ in self._members]
+        self.exchange(f"reduce_scatter ({op}) of {dtype}", inputs, pieces)
+        _native.combine(target, pieces, op, dtype, divisor)
+
+    def reduce(
+        self, label: str, data: memoryview, op: str, dtype: str, root: int, divisor: int = 0
+    ) -> None:
+        """`label` tells the count too, so that all take the same way."""
+        count = len(self._members)
+        keeps = [root in (EVERYONE, place) for place in range(count)]
+        if len(data) < _SLICED_FROM_BYTES:
+            pieces = [bytearray(len(data) * keeps[self._me]) for _ in keeps]
+            self.exchange(label, [data if keep else None for keep in keeps], pieces)
+            if keeps[self._me]:
+                _native.combine(data, pieces, op, dtype, divisor)
+            return
+        item = _native.ITEM_BYTES[dtype]
+        edges = [len(data) // item * place // count * item for place in range(count + 1)]
+        slices = [data[edges[place] : edges[place + 1]] for place in range(count)]
+        pieces = [bytearray(len(slices[self._me])) for _ in slices]
+        self.exchange(label, slices, pieces)
+        _native.combine(pieces[0], pieces, op, dtype, divisor)
+        sends = [pieces[0] if keep else None for keep in keeps]
+        self.exchange(label, sends, slices if keeps[self._me] else [None] * count)

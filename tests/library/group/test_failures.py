@@ -1,0 +1,159 @@
+import pytest
+
+import shmtransport
+from groups import LAYOUTS, formed, on_all, outcomes
+from shmtransport import Group
+from support import PATIENCE, in_thread, run
+
+EVERY_LAYOUT = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+
+
+def reduce(group):
+    group.all_reduce(bytearray(100_000))
+
+
+@EVERY_LAYOUT
+def test_an_absent_rank_is_named_at_the_timeout_and_the_group_is_over(layout):
+    with formed(layout) as groups:
+        for group in groups:
+            group.timeout = 1
+        present = [groups[0], *groups[2:]]
+        for _ in range(2):
+            for error in outcomes(reduce, present):
+                assert isinstance(error, TimeoutError)
+                assert "rank 1 (pid" in str(error)
+        with pytest.raises((TimeoutError, shmtransport.TransportError)):
+            reduce(groups[1])
+
+
+@EVERY_LAYOUT
+def test_a_rank_that_closes_is_named_by_those_that_need_it(layout):
+    with formed(layout) as groups:
+        on_all(reduce, groups)
+        groups[1].close()
+        for error in outcomes(reduce, [groups[0], *groups[2:]]):
+            assert isinstance(error, shmtransport.PeerClosedError)
+            assert str(error).startswith("rank 1 (pid")
+        with pytest.raises(shmtransport.ClosedError):
+            reduce(groups[1])
+
+
+@EVERY_LAYOUT
+def test_a_close_ends_a_collective_on_another_thread(layout):
+    with formed(layout) as groups, in_thread(groups[0].barrier) as waiting:
+        groups[0].close()
+        with pytest.raises(shmtransport.ClosedError):
+            waiting.result(PATIENCE)
+
+
+RANKS = """
+    import threading
+    from shmtransport import _interfaces
+    master = shmtransport.Store("127.0.0.1", 0, is_master=True)
+    port = master.port
+    layout, victim = eval(sys.argv[1]), int(sys.argv[2])
+    for rank, spot in enumerate(layout):
+        if os.fork() == 0:
+            _interfaces.place = lambda: (str(spot if isinstance(spot, int) else 0), 0)
+            _interfaces.routable_address = _interfaces.nearby_address
+            group = shmtransport.Group(
+                shmtransport.Store("127.0.0.1", port), rank, len(layout), 20,
+                transports=[spot] if isinstance(spot, str) else None)
+            try:
+                play(group, victim)
+            except BaseException as error:
+                os.write(1, f"{type(error).__name__}: {error}\\n".encode())
+                group.close()
+            os._exit(0)
+    for _ in layout:
+        os.wait()
+"""
+
+
+def play_out(play, layout, victim):
+    return run(play + RANKS, layout, victim).splitlines()
+
+
+@EVERY_LAYOUT
+@pytest.mark.parametrize("victim", [0, 1])
+def test_every_survivor_blames_the_rank_that_was_killed(layout, victim):
+    play = """
+    def play(group, victim):
+        if group.rank == victim:
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        while True:
+            group.all_reduce(bytearray(1 << 20))
+            group.barrier()
+    """
+    lines = play_out(play, layout, victim)
+    assert len(lines) == len(layout) - 1
+    assert all(line.startswith(f"PeerDiedError: rank {victim} (pid") for line in lines), lines
+
+
+@pytest.mark.parametrize("layout", ["shared", "sockets", "hosts"])
+def test_a_death_is_noticed_while_a_slow_rank_is_awaited(layout):
+    play = """
+    def play(group, victim):
+        if group.rank == victim:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if group.rank == 1:  # it goes on only when rank 0 has raised
+            group.recv(bytearray(1), 0)
+            os._exit(0)
+        try:
+            group.barrier()
+        finally:
+            if group.rank == 0:
+                group.send(b"!", 1)
+    """
+    lines = play_out(play, LAYOUTS[layout], 2)
+    assert len(lines) >= len(LAYOUTS[layout]) - 2
+    assert all(line.startswith("PeerDiedError: rank 2 (pid") for line in lines), lines
+
+
+@EVERY_LAYOUT
+def test_ranks_may_exit_the_moment_that_they_are_done(layout):
+    play = """
+    def play(group, victim):
+        numbers = bytearray([1]) * (3 << 20)
+        group.all_reduce(numbers)
+        os.write(1, b"%d\\n" % numbers[-1])
+        group.close()
+    """
+    assert play_out(play, layout, 0) == [str(len(layout))] * len(layout)
+
+
+@pytest.mark.parametrize("layout", ["shared", "sockets"])
+def test_ctrl_c_on_one_rank_ends_the_wait_of_the_others(layout):
+    play = """
+    def play(group, victim):
+        if group.rank == victim:
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        if group.rank == 2:
+            group.recv(bytearray(1), 1)
+        group.barrier()
+    """
+    lines = sorted(play_out(play, LAYOUTS[layout], 0))
+    assert lines[0].startswith("KeyboardInterrupt")
+    assert lines[1:] == [line for line in lines if line.startswith("Peer")], lines
+    assert any(line.startswith("PeerDiedError: rank 0 (pid") for line in lines), lines
+
+
+def test_a_group_of_one_is_not_for_a_forked_child():
+    source = """
+        group = shmtransport.Group(shmtransport.Store("127.0.0.1", 0, is_master=True), 0, 1)
+        if os.fork() == 0:
+            try:
+                group.barrier()
+            except shmtransport.ClosedError as error:
+                print(error)
+            sys.exit()
+        os.wait()
+        group.barrier()
+    """
+    assert "forked" in run(source)
+
+
+@pytest.mark.parametrize(("rank", "size"), [(2, 2), (-1, 2), (0, 0)])
+def test_a_rank_outside_the_group_is_refused(rank, size):
+    with pytest.raises(ValueError, match="must be from"):
+        Group(None, rank, size)

@@ -1,0 +1,108 @@
+import gc
+import os
+
+import pytest
+
+import shmtransport
+from groups import LAYOUTS, DictStore, formed, on_all, outcomes
+from shmtransport import Group
+from support import PATIENCE, run, with_shm
+
+
+def transports(group):
+    return [route.transport for route in group.selection]
+
+
+def test_one_host_shares_one_workspace_and_sends_nothing_else():
+    with formed([0] * 4) as groups:
+        on_all(Group.all_reduce, groups, [bytearray(1000) for _ in groups])
+        assert transports(groups[1]) == ["shm-memfd", "local", "shm-memfd", "shm-memfd"]
+        shared_bytes, *others = groups[1].stats
+        assert shared_bytes >= 500
+        assert others == [0, 0]
+
+
+def test_a_rank_that_cannot_share_is_reported_with_the_reason():
+    with formed(LAYOUTS["mixed"]) as groups:
+        on_all(Group.all_reduce, groups, [bytearray(1000) for _ in groups])
+        assert transports(groups[2]) == ["shm-memfd", "tcp", "local", "shm-memfd"]
+        for route in (groups[2].selection[1], groups[1].selection[3]):
+            assert "rank 1 cannot share memory with rank 0" in route.reason
+            assert "SHMTRANSPORT_TRANSPORTS" in str(route)
+        assert [group.stats.socket_bytes for group in groups] == [1000, 1000, 0, 0]
+
+
+def test_each_host_has_its_own_workspace():
+    with formed(LAYOUTS["hosts"]) as groups:
+        same_host = ["another host" not in route.reason for route in groups[3].selection]
+        assert same_host == [False, True, False, True, False]
+
+
+EIGHT_RANKS = """
+    import array
+    master = shmtransport.Store("127.0.0.1", 0, is_master=True, transports=["uds"])
+    port = master.port
+    rank = next((rank for rank in range(1, 8) if os.fork() == 0), 0)
+    store = shmtransport.Store("127.0.0.1", port, transports=["uds"])
+    group = shmtransport.Group(store, rank, 8, 60, transports=["shm-posix", "uds"])
+    numbers = array.array("f", [rank] * 300_000)
+    group.all_reduce(numbers)
+    assert set(numbers) == {28}
+    if rank:
+        os._exit(0)
+    assert not any(os.wait()[1] for _ in range(7))
+    print({route.transport for route in group.selection[1:]}, os.listdir("/dev/shm"))
+    print(group.selection[1])
+"""
+
+
+@pytest.mark.parametrize(
+    ("shm", "transport", "words"),
+    [
+        ("size=64m", "shm-posix", "in /dev/shm"),
+        ("size=256k", "shm-posix", "shrunk"),
+        ("size=16k", "uds", "raise --shm-size"),
+        ("ro", "uds", "mount /dev/shm read-write"),
+    ],
+)
+def test_eight_ranks_work_in_any_dev_shm(shm, transport, words):
+    output = run(EIGHT_RANKS, before=with_shm(shm))
+    assert output.startswith(f"{{{transport!r}}} []\n")
+    assert words in output
+
+
+def test_a_store_serves_one_group_after_another():
+    store = DictStore()
+    for _ in range(2):
+        with formed([0, 0], store=store) as groups:
+            rows = [bytearray([1]), bytearray([2])]
+            on_all(Group.all_reduce, groups, rows)
+            assert rows == [b"\3", b"\3"]
+
+
+def test_a_rank_that_cannot_join_fails_all_the_others_with_its_reason():
+    store, wishes = DictStore(), [["uds"], None, ["tcp"]]
+    errors = outcomes(
+        lambda rank, wish: Group(store, rank, 3, PATIENCE, transports=wish), range(3), wishes
+    )
+    assert isinstance(errors[2], shmtransport.NoTransportError)
+    assert all("rank 2 could not join the group: NoTransportError" in str(e) for e in errors[:2])
+
+
+def test_ranks_that_disagree_on_the_size_are_told():
+    store = DictStore()
+    errors = outcomes(lambda rank, size: Group(store, rank, size, PATIENCE), range(2), [2, 3])
+    assert [type(error) for error in errors] == [shmtransport.MismatchError] * 2
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_nothing_is_left_behind(layout):
+    def usage():
+        with open("/proc/self/maps") as maps:
+            return len(os.listdir("/proc/self/fd")), [line for line in maps if " rw-s " in line]
+
+    gc.collect()
+    before = usage()
+    with formed(layout) as groups:
+        on_all(Group.barrier, groups)
+    assert usage() == before

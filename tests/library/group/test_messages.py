@@ -1,0 +1,85 @@
+import pytest
+
+import shmtransport
+from groups import LAYOUTS, formed, on_all
+from shmtransport._group import mail
+from support import CLOG, PATIENCE, in_thread, wait_until
+
+
+@pytest.fixture(params=["shared", "sockets", "hosts"])
+def groups(request):
+    with formed(LAYOUTS[request.param]) as all_of_them:
+        yield all_of_them
+
+
+def take(group, size, *arguments, **keywords):
+    buffer = bytearray(size)
+    return group.recv(buffer, *arguments, **keywords), bytes(buffer)
+
+
+def test_tags_and_sources_pick_the_message_and_keep_its_order(groups):
+    first, second, third = groups[:3]
+    for content, tag in [(b"a", 1), (b"b", -2), (b"c", 1)]:
+        first.send(content, 2, tag)
+    second.send(b"d", 2, 1)
+    third.send(b"e", 2, 7)
+    assert take(third, 1, 1, 1) == (1, b"d")
+    assert take(third, 1, None, -2) == (0, b"b")
+    assert [take(third, 1, tag=1) for _ in range(2)] == [(0, b"a"), (0, b"c")]
+    assert take(third, 1, 2, 7) == (2, b"e")
+
+
+def test_large_sends_cross_without_a_deadlock_and_pass_a_collective(groups):
+    def swap(group):
+        group.send(CLOG, (group.rank + 1) % group.size)
+        group.barrier()
+        return take(group, len(CLOG))
+
+    assert on_all(swap, groups) == [((each.rank - 1) % each.size, CLOG) for each in groups]
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(3, None), (5, None), (4, "int32")])
+def test_a_receive_that_does_not_match_names_both_ranks(groups, size, dtype):
+    groups[0].send(b"four", 1)
+    with pytest.raises(shmtransport.MismatchError, match=r"rank 0 .* 4 bytes of uint8, and rank 1"):
+        take(groups[1], size, 0, dtype=dtype)
+
+
+def test_a_receive_that_times_out_or_is_cancelled_loses_nothing():
+    with formed([0, 0]) as (sender, receiver):
+        receiver.timeout = 0.01
+        with pytest.raises(TimeoutError, match="tag 3 came from rank 0 "):
+            take(receiver, 2, 0, 3)
+        assert receiver._post_receive(bytearray(2), 0, 3, None).cancel()
+        later = receiver._post_receive(buffer := bytearray(2), None, 3, None)
+        sender.send(b"hi", 1, 3)
+        assert (later.result(PATIENCE), buffer) == (0, b"hi")
+
+
+def test_a_receiver_that_falls_behind_holds_the_sender_back(monkeypatch):
+    monkeypatch.setattr(mail, "MOST_UNCLAIMED_BYTES", 1 << 20)
+    with (
+        formed([0, 0]) as (sender, receiver),
+        in_thread(lambda: [sender.send(CLOG, 1, tag) for tag in range(4)]) as sending,
+    ):
+        wait_until(lambda: receiver._routes.mail._paused)
+        assert not sending.done()
+        assert [take(receiver, len(CLOG), 0, tag)[1] for tag in (3, 0, 2, 1)] == [CLOG] * 4
+
+
+def test_what_was_sent_before_a_close_arrives_and_then_the_close(groups):
+    groups[0].send(b"last", 1)
+    groups[0].close()
+    assert take(groups[1], 4, 0) == (0, b"last")
+    with pytest.raises(shmtransport.PeerClosedError, match="rank 0 "):
+        take(groups[1], 4, 0)
+    with pytest.raises(shmtransport.ClosedError):
+        groups[0].send(b"more", 1)
+
+
+def test_a_close_ends_a_receive_on_another_thread(groups):
+    with in_thread(take, groups[0], 1) as waiting:
+        wait_until(lambda: groups[0]._routes.mail._claims)
+        groups[0].close()
+        with pytest.raises(shmtransport.ClosedError):
+            waiting.result(PATIENCE)
