@@ -1,7 +1,6 @@
 """The medium of a group whose ranks share memory only in islands, or not at all."""
 
 import contextlib
-import copy
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -27,14 +26,11 @@ class Islands:
         is_leader = routes.rank in leaders
         self._leaders = Postal(routes, leaders, routes.island[1:]) if is_leader else None
         self._busy = threading.Lock()
-        self._failure: Exception | None = None
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         """Once begun, a collective either ends on every rank, or ends the group."""
         self._routes.mail.check_open()
-        if self._failure:
-            raise copy.copy(self._failure)
         if not self._busy.acquire(blocking=False):
             raise BusyError("another thread is in a collective of this group")
         try:
@@ -60,11 +56,6 @@ class Islands:
         return death or error
 
     def _give_up(self, cause: BaseException) -> None:
-        is_ours = isinstance(cause, TransportError | TimeoutError)
-        interrupted = TransportError(f"an earlier collective was cut short by {cause!r}")
-        self._failure = (
-            copy.copy(cause) if is_ours and isinstance(cause, Exception) else interrupted
-        )
         self._routes.mail.give_up(cause)
         if self._routes.workspace:
             self._routes.workspace.abandon()

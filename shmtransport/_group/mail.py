@@ -54,6 +54,7 @@ class Mail:
         self._paused: set[int] = set()
         self._owner = os.getpid()
         self._closed = False
+        self._failure: Exception | None = None
         self._board = _native.Switchboard()
         for pipe in pipes.values():
             self._board.watch(pipe, True, False)
@@ -64,6 +65,8 @@ class Mail:
             raise _errors.ClosedError("the group belongs to the process that forked this one")
         if self._closed:
             raise _errors.ClosedError("the group is closed")
+        if self._failure:
+            raise copy.copy(self._failure)
 
     def is_shared(self, peer: int) -> bool:
         return peer == self._rank or bool(self._pipes[peer].ring_bytes)
@@ -126,9 +129,10 @@ class Mail:
         return None
 
     def give_up(self, cause: BaseException) -> None:
-        """Tell the others why, so that they do not blame this rank for what another did."""
+        """End the group, and tell the others why, so that they do not blame the wrong rank."""
         kind = next((n for n, each in enumerate(_CAUSES) if isinstance(cause, each)), None)
         text = str(cause) if kind is not None else f"{self.names[self._rank]} gave up: {cause!r}"
+        self._failure = (_errors.ClosedError if kind is None else _CAUSES[kind])(text)
         message = (_ENVELOPE.pack(_NOTICE, kind or 0), text.encode(errors="replace"))
         for pipe in self._pipes.values():
             with contextlib.suppress(_errors.TransportError, TimeoutError):
