@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
-    if name == "rpc":
+    if name in ("backend", "rpc"):
         return importlib.import_module(f"{__name__}.{name}")
     if name == "Store":
         return importlib.import_module(f"{__name__}._store").Store

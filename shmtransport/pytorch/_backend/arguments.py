@@ -1,0 +1,67 @@
+"""Reading the arguments of torch's calls.
+
+Most calls come in two forms: lists of one tensor with an options object, as `torch.distributed`
+makes them, and bare tensors with a bare root or operation.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+_OP_NAMES = {
+    getattr(ReduceOp, name.upper()): name
+    for name in ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
+}
+
+
+def single(tensors: Tensor | list[Tensor]) -> Tensor:
+    if isinstance(tensors, Tensor):
+        return tensors
+    if len(tensors) != 1:
+        raise ValueError(f"the shm backend takes one tensor a rank, not {len(tensors)}")
+    return tensors[0]
+
+
+def by_rank(lists: list[Any]) -> list[Tensor] | None:
+    """A tensor for each rank, or None away from the root."""
+    if lists and not isinstance(lists[0], Tensor):
+        if len(lists) != 1:
+            raise ValueError(f"the shm backend takes one list of tensors, not {len(lists)}")
+        lists = lists[0]
+    return list(lists) or None
+
+
+def root_of(opts: Any, root: int | None) -> int:
+    return int(getattr(opts, "rootRank", opts or 0)) if root is None else root
+
+
+def op_of(opts: Any, op: Any, tensors: list[Tensor]) -> str:
+    if op is None:
+        op = getattr(opts, "reduceOp", opts if isinstance(opts, ReduceOp) else ReduceOp.SUM)
+    kind = getattr(op, "op", op)
+    if kind not in _OP_NAMES:
+        raise NotImplementedError(f"the shm backend does not support ReduceOp.{kind.name}")
+    if _OP_NAMES[kind] not in ("sum", "avg") and any(each.is_complex() for each in tensors):
+        raise ValueError(f"complex tensors have no ReduceOp.{kind.name}")
+    return _OP_NAMES[kind]
+
+
+def timeout_of(opts: Any) -> float | None:
+    """Of this call alone. torch leaves it negative when it is not set."""
+    seconds: float = opts.timeout.total_seconds() if hasattr(opts, "timeout") else 0
+    return seconds if seconds > 0 else None
+
+
+def split(tensor: Tensor, sizes: list[int], ranks: int) -> Tensor | list[Tensor]:
+    """By rows, as `all_to_all_single` does. No sizes is an even split, which a group makes."""
+    if not tensor.dim():
+        raise ValueError("a tensor with no dimensions cannot be split")
+    if not len(sizes):
+        if len(tensor) % ranks:
+            raise ValueError(f"{len(tensor)} rows do not split evenly among {ranks} ranks")
+        return tensor
+    sizes = list(map(int, sizes))
+    if len(sizes) != ranks or sum(sizes) != len(tensor) or min(sizes) < 0:
+        raise ValueError(f"{sizes} does not split {len(tensor)} rows among {ranks} ranks")
+    return list(tensor.detach().split_with_sizes(sizes))

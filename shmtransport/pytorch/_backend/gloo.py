@@ -1,0 +1,87 @@
+"""The hop between hosts, over Gloo's send and recv."""
+
+import concurrent.futures
+import contextlib
+import datetime
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store
+
+from shmtransport import _interfaces
+from shmtransport._address import TcpAddress
+from shmtransport._group.group import Group
+from shmtransport.pytorch._backend.worker import Worker
+
+_PAYLOAD_TAG, _UNUSED_TAG = 0, 1
+_INSTANT = datetime.timedelta(milliseconds=1)
+_NEVER = datetime.timedelta(days=3650)  # the group watches the time, and knows whom to name
+
+
+class GlooBridge:
+    def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
+        options = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._timeout = datetime.timedelta(seconds=timeout)
+        options._devices, options._threads = [_device()], 1
+        self._gloo: Any = ProcessGroupGloo(PrefixStore("gloo", store), rank, size, options)
+        self._peers = [peer for peer in range(size) if peer != rank]
+        self._worker = Worker()  # Gloo's send and recv can be waited for, but not polled
+
+    def start(
+        self, sends: Sequence[memoryview | None], receives: Sequence[memoryview | None]
+    ) -> concurrent.futures.Future[None]:
+        return self._worker.submit(functools.partial(self._transfer, sends, receives))
+
+    def close(self) -> None:
+        """Afterwards, Gloo touches none of the buffers."""
+        if self._worker.is_inherited:
+            return
+        if self._worker.unfinished:
+            self._disconnect()
+        self._worker.stop()
+        self._gloo = None
+
+    def _transfer(
+        self, sends: Sequence[memoryview | None], receives: Sequence[memoryview | None]
+    ) -> None:
+        works = []
+        try:
+            for post, buffers in ((self._gloo.recv, receives), (self._gloo.send, sends)):
+                for peer, buffer in enumerate(buffers):
+                    if buffer:
+                        works.append(post([_as_tensor(buffer)], peer, _PAYLOAD_TAG))
+            for work in works:
+                work.wait(_NEVER)
+        except RuntimeError:
+            self._disconnect()  # the other peers' bytes may still be on their way
+            raise
+
+    def _disconnect(self) -> None:
+        """Gloo has no call for this, but one wait that times out fails every connection."""
+        for peer in self._peers:
+            with contextlib.suppress(RuntimeError):
+                self._gloo.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(_INSTANT)
+
+
+class GlooBridgedGroup(Group):
+    def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
+        self._make_bridge = functools.partial(GlooBridge, store, rank, size, timeout)
+        super().__init__(store, rank, size, timeout)
+
+    def _open_bridge(self) -> GlooBridge:
+        return self._make_bridge()
+
+
+def _device() -> Any:
+    """Where the other ranks have just reached this one. Gloo would go by the host's name."""
+    address = _interfaces.routable_address()
+    if isinstance(address, TcpAddress):
+        return ProcessGroupGloo.create_device(hostname=address.host)
+    return ProcessGroupGloo.create_default_device()
+
+
+def _as_tensor(buffer: memoryview) -> torch.Tensor:
+    # torch warns of read-only memory, which a tensor's never is.
+    return torch.frombuffer(bytearray(buffer) if buffer.readonly else buffer, dtype=torch.uint8)

@@ -1,0 +1,259 @@
+"""How a group of the backend starts, falls back, fails and ends."""
+
+import datetime
+import logging.handlers
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from shmtransport import PeerDiedError
+from support import PATIENCE, ROOT, in_namespaces, run
+from torch_ranks import job, join
+
+
+def total(rank):
+    tensor = torch.tensor([rank + 1.0])
+    dist.all_reduce(tensor)
+    return tensor.item()
+
+
+def failure_of(call, *arguments, **keywords):
+    with pytest.raises(dist.DistBackendError) as caught:
+        call(*arguments, **keywords)
+    return caught.value
+
+
+def wait_for_rank_3(rank):
+    tensor = torch.ones(8)
+    waits = [
+        lambda: dist.all_reduce(tensor),
+        lambda: dist.all_reduce(tensor, async_op=True).wait(),
+        lambda: dist.recv(tensor, 3),
+    ]
+    return failure_of(waits[rank])
+
+
+@pytest.mark.parametrize("transports", ["shm-memfd", "uds"])
+def test_a_killed_rank_raises_on_the_others(transports):
+    with job(4, SHMTRANSPORT_TRANSPORTS=transports) as ranks:
+        ranks.start(wait_for_rank_3, on=range(3))
+        ranks.processes[3].kill()
+        for error in ranks.finish(range(3)):
+            assert isinstance(error, PeerDiedError)
+            assert "rank 3" in str(error)
+
+
+def time_out(rank, how):
+    limit = datetime.timedelta(seconds=0.3)
+    start = time.monotonic()
+    if how == "barrier":
+        error = failure_of(dist.barrier, timeout=limit)
+    else:
+        dist.group.WORLD.set_timeout(limit)
+        arguments = [torch.ones(8), 1] if how == "recv" else [torch.ones(8)]
+        error = failure_of(getattr(dist, how), *arguments)
+    assert time.monotonic() - start < PATIENCE, "the timeout was the group's first"
+    dist.destroy_process_group()
+    return error
+
+
+@pytest.mark.parametrize("how", ["barrier", "all_reduce", "recv"])
+def test_a_stopped_rank_is_named_at_the_timeout(how):
+    with job(3) as ranks:
+        os.kill(ranks.processes[1].pid, signal.SIGSTOP)
+        for error in ranks.run(time_out, how, on=[0, 2]):
+            assert isinstance(error, TimeoutError)
+            assert "rank 1" in str(error)
+
+
+def abort_while_waiting(_):
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    dist.distributed_c10d._abort_process_group()
+    return str(failure_of(work.wait))
+
+
+def test_abort_ends_a_call_that_waits():
+    with job(2) as ranks:
+        assert "closed" in ranks.run(abort_while_waiting, on=[0])[0]
+
+
+def join_through(rank, path, backend):
+    store = dist.FileStore(str(path))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=2)
+    found = total(rank), dist.group.WORLD.name()
+    dist.destroy_process_group()
+    return found
+
+
+def die_while_joining(rank, path):
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    join_through(rank, path, "shm")
+
+
+def test_one_store_serves_group_after_group(tmp_path):
+    with job(1, backend=None) as earlier:
+        earlier.start(die_while_joining, tmp_path / "store")
+        earlier.processes[0].join()
+    with job(2, backend=None) as ranks:
+        for backend in ("shm", "cpu:shm", "shm"):
+            assert ranks.run(join_through, tmp_path / "store", backend) == [(3, "shm")] * 2
+
+
+def warnings_of_joining(rank, meeting):
+    handler = logging.handlers.BufferingHandler(10)
+    logging.getLogger("shmtransport").addHandler(handler)
+    join(rank, 2, meeting)
+    dist.new_group()
+    return total(rank), dist.group.WORLD.stats, [each.getMessage() for each in handler.buffer]
+
+
+def test_a_fallback_is_right_and_says_why_once(tmp_path):
+    with job(2, backend=None, SHMTRANSPORT_TRANSPORTS="uds") as ranks:
+        totals, stats, warnings = zip(
+            *ranks.run(warnings_of_joining, f"file://{tmp_path}/meeting"), strict=True
+        )
+    assert totals == (3, 3)
+    assert stats == ((0, 4, 0),) * 2
+    [warning], [] = warnings
+    assert "rank 1: uds: rank 1 cannot share memory with rank 0" in warning
+
+
+def test_shared_memory_needs_no_warning(tmp_path):
+    with job(2, backend=None) as ranks:
+        found = ranks.run(warnings_of_joining, f"file://{tmp_path}/meeting")
+    assert [warnings for *_, warnings in found] == [[], []]
+
+
+def test_importing_torch_loads_nothing_more_and_changes_no_default():
+    source = """if True:
+        import sys, torch.distributed as dist
+        print(dist.is_backend_available("shm"), "shmtransport" in sys.modules)
+        for backend in (None, "cpu:gloo"):
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            print(dist.group.WORLD.name())
+            dist.destroy_process_group()
+    """
+    alone = in_namespaces("export GLOO_SOCKET_IFNAME=lo")
+    output = subprocess.check_output([*alone, sys.executable, "-c", source], text=True)
+    assert output == "True False\ngloo\ngloo\n"
+
+
+@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("1 / 0", 1)])
+def test_a_process_ends_cleanly_without_destroying_its_group(tmp_path, ending, status):
+    """After an exception, it does not wait for a call that its peer never makes."""
+    source = f"""if True:
+        import os, sys, torch, torch.distributed as dist
+        rank = int(os.fork() == 0)
+        dist.init_process_group("shm", "file://{tmp_path}/meeting", rank=rank, world_size=2)
+        tensor = torch.tensor([5 - rank])
+        if rank == 0:
+            if os.fork() == 0:
+                sys.exit()  # as a helper process would, with the group in its memory
+            assert os.wait()[1] == 0
+            dist.irecv(torch.empty(1), 1).get_future()
+            dist.broadcast(tensor, 0, async_op=True).get_future()
+            {ending}
+        elif {status}:
+            try:
+                dist.recv(tensor, 0)
+            except RuntimeError as error:
+                print(type(error).__name__)
+        else:
+            dist.broadcast(tensor, 0)
+            print(tensor.item())
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", source], capture_output=True, text=True, timeout=60, check=False
+    )
+    assert done.returncode == status, done.stderr
+    if status:
+        assert done.stdout.startswith("Peer")
+        assert done.stderr.endswith("ZeroDivisionError: division by zero\n")
+    else:
+        assert (done.stdout, done.stderr) == ("5\n", "")
+
+
+def test_the_example_runs_under_torchrun(tmp_path):
+    page = (ROOT / "docs/backend.md").read_text()
+    (tmp_path / "example.py").write_text(re.search("```python\n(.*?)```", page, re.DOTALL)[1])
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command = [*in_namespaces("true"), *torchrun, tmp_path / "example.py"]
+    output = subprocess.check_output(command, text=True)
+    assert output == "tensor([3., 3., 3.])\n['local', 'shm-memfd']\n"
+
+
+TWO_HOSTS = """
+    import ctypes, datetime, subprocess, threading, torch, torch.distributed as dist
+    shell = lambda line: subprocess.run(line, shell=True, check=True)
+    torch.set_num_threads(1)
+
+    moved, wired = os.pipe(), os.pipe()
+    if other_host := os.fork():
+        os.read(moved[0], 1)
+        shell(f"ip link add wire type veth peer name wire netns {other_host}")
+        os.write(wired[1], b".")
+    else:
+        assert ctypes.CDLL(None).unshare(0x40000000 | 0x20000) == 0  # network and mounts
+        os.write(moved[1], b".")
+        os.read(wired[0], 1)
+    host = int(not other_host)
+    shell(f"ip link set lo up && ip addr add 10.9.0.{host + 1}/24 dev wire && ip link set wire up")
+    shell("mount -t tmpfs tmpfs /dev/shm")
+    mate = os.fork()
+    rank = host + 2 * (not mate)  # so a host's ranks are not next to each other
+    say = lambda *words: os.write(1, " ".join(map(str, [rank, *words, "\\n"])).encode())
+
+    dist.init_process_group("shm", f"file://{sys.argv[1]}", datetime.timedelta(seconds=20), 4, rank)
+    world = dist.group.WORLD
+    say(*(route.transport for route in world.selection))
+    for count in (0, 5, 300_001):
+        ramp = torch.arange(count) % 97
+        tensor = (ramp + rank).float()
+        dist.all_reduce(tensor)
+        assert torch.equal(tensor, 4.0 * ramp + 6)
+        gathered, swapped = torch.empty(2, 4, count, dtype=torch.int64)
+        dist.all_gather_single(gathered, ramp + rank, async_op=True).wait()
+        assert torch.equal(gathered, ramp + torch.arange(4)[:, None])
+        dist.all_to_all_single(swapped, gathered + 10 * rank)
+        assert torch.equal(swapped, ramp + rank + 10 * torch.arange(4)[:, None])
+        dist.reduce_scatter_single(tensor, swapped.float(), dist.ReduceOp.MAX)
+        assert torch.equal(tensor, ramp + 3.0 + 10 * rank)
+        dist.broadcast(tensor, 3)
+        assert torch.equal(tensor, ramp + 33.0)
+    dist.send(torch.tensor([rank]), rank ^ 1)
+    assert dist.recv(torch.tensor([0])) == rank ^ 1
+    assert world.stats.shared_bytes > 1 << 20 < world.stats.gloo_bytes
+
+    dist.barrier()
+    if rank == 3:
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGKILL)).start()
+    try:
+        while True:
+            dist.all_to_all_single(swapped, gathered)
+    except RuntimeError as error:
+        say(type(error).__name__, "rank 3" in str(error))
+    dist.destroy_process_group()
+    children = [os.waitpid(pid, 0)[1] for pid in (mate, other_host * (rank == 0)) if pid]
+    assert children == {0: [0, 0], 1: [signal.SIGKILL], 2: []}[rank]
+"""
+
+
+def test_two_hosts_share_memory_within_and_use_gloo_between(tmp_path):
+    output = run(TWO_HOSTS, tmp_path / "meeting", before=in_namespaces("true"))
+    assert sorted(map(str.strip, output.splitlines())) == [
+        "0 PeerDiedError True",
+        "0 local gloo shm-memfd gloo",
+        "1 PeerDiedError True",
+        "1 gloo local gloo shm-memfd",
+        "2 PeerDiedError True",
+        "2 shm-memfd gloo local gloo",
+        "3 gloo shm-memfd gloo local",
+    ]

@@ -1,0 +1,77 @@
+"""The ranks of a torch.distributed job, forked from the test so that torch loads once."""
+
+import contextlib
+import datetime
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+
+import torch
+import torch.distributed as dist
+
+import shmtransport.pytorch.backend  # noqa: F401 (so that the tests also run from a bare checkout)
+from support import PATIENCE
+
+
+class Job:
+    def __init__(self, processes, pipes):
+        self.processes = processes
+        self._pipes = pipes
+
+    def start(self, function, *arguments, on=None):
+        for rank in range(len(self._pipes)) if on is None else on:
+            self._pipes[rank].send_bytes(pickle.dumps((function, arguments)))
+
+    def finish(self, on=None):
+        """What each rank returned. The first that raised fails the test."""
+        answers = []
+        for rank in range(len(self._pipes)) if on is None else on:
+            assert self._pipes[rank].poll(3 * PATIENCE), f"rank {rank} hangs"
+            answers.append(pickle.loads(self._pipes[rank].recv_bytes()))
+        for _, trouble in answers:
+            assert not trouble, trouble
+        return [value for value, _ in answers]
+
+    def run(self, function, *arguments, on=None):
+        """Call `function(rank, *arguments)` on all ranks, or on some."""
+        self.start(function, *arguments, on=on)
+        return self.finish(on)
+
+
+def join(rank, size, meeting, backend="shm", timeout=PATIENCE):
+    limit = datetime.timedelta(seconds=timeout)
+    dist.init_process_group(backend, meeting, limit, size, rank)
+
+
+@contextlib.contextmanager
+def job(size, backend="shm", **environment):
+    """With no backend, the ranks are left to join for themselves."""
+    context = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
+        processes, pipes = [], []
+        for rank in range(size):
+            near, far = context.Pipe()
+            pipes.append(running.enter_context(near))
+            processes.append(context.Process(target=_serve, args=(rank, far, environment)))
+            with far:
+                processes[-1].start()
+            running.callback(processes[-1].join)
+            running.callback(processes[-1].kill)
+        ranks = Job(processes, pipes)
+        if backend:
+            ranks.run(join, size, f"file://{folder}/meeting", backend)
+        yield ranks
+
+
+def _serve(rank, pipe, environment):
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    while True:
+        function, arguments = pickle.loads(pipe.recv_bytes())
+        try:
+            answer = pickle.dumps((function(rank, *arguments), None))
+        except BaseException:
+            answer = pickle.dumps((None, f"on rank {rank}: {traceback.format_exc()}"))
+        pipe.send_bytes(answer)
