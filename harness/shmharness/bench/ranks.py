@@ -28,10 +28,12 @@ class Rank(NamedTuple):
         return f"file://{self.folder}/meeting"
 
 
-def need_torch() -> None:
+def need_torch(on_loopback: bool = True) -> None:
     if not importlib.util.find_spec("torch"):
         raise CannotRunError("this benchmark needs the extra: pip install 'shmtransport[torch]'")
-    os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    if on_loopback:
+        os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
 
 
 def launch(

@@ -4,23 +4,39 @@ import json
 
 import click
 
-from shmharness.cli import options
+from shmharness.cli import bench_inference, options
+
+_BESIDE_PEERS = {
+    "pipe": "Pipes beside MPI, iceoryx2 and a unix socket.",
+    "rpc": "PyTorch RPC beside stock TensorPipe.",
+    "broadcast": "MessageQueue beside vLLM's, and beside Gloo.",
+    "allreduce": "all_reduce beside DeepSpeed, Open MPI and Gloo.",
+    "store": "The store beside PyTorch's TCPStore.",
+}
 
 
-@click.command()
-@click.argument("name", type=click.Choice(["pipe", "rpc", "broadcast", "allreduce", "store"]))
-@click.option("--rounds", type=click.IntRange(min=1), default=7, show_default=True)
-@click.option(
-    "--seconds",
-    type=click.FloatRange(min=0),
-    default=0.4,
-    show_default=True,
-    help="The length of each measurement.",
-)
-@click.option("--only", metavar="PATTERN", default="", help="Only the cases whose names match.")
-@options.as_json
-def bench(name: str, rounds: int, seconds: float, only: str, as_json: bool) -> int:
+@click.group(subcommand_metavar="NAME [OPTIONS]")
+def bench() -> None:
     """Measure this project beside its peers."""
+
+
+def _add_benchmark(name: str, description: str) -> None:
+    @bench.command(name, help=description)
+    @click.option("--rounds", type=click.IntRange(min=1), default=7, show_default=True)
+    @click.option(
+        "--seconds",
+        type=click.FloatRange(min=0),
+        default=0.4,
+        show_default=True,
+        help="The length of each measurement.",
+    )
+    @click.option("--only", metavar="PATTERN", default="", help="Only the cases whose names match.")
+    @options.as_json
+    def command(rounds: int, seconds: float, only: str, as_json: bool) -> int:
+        return _measure(name, rounds, seconds, only, as_json)
+
+
+def _measure(name: str, rounds: int, seconds: float, only: str, as_json: bool) -> int:
     from rich.console import Console
 
     from shmharness.bench import summary
@@ -38,3 +54,8 @@ def bench(name: str, rounds: int, seconds: float, only: str, as_json: bool) -> i
     else:
         summary.show(results, Console())
     return 0
+
+
+for _name, _description in _BESIDE_PEERS.items():
+    _add_benchmark(_name, _description)
+bench.add_command(bench_inference.inference)

@@ -1,0 +1,109 @@
+"""One rank of the inference benchmark."""
+
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed
+
+import shmtransport.pytorch.backend  # noqa: F401 (or "shm" is unknown where autoloading is off)
+from shmharness.bench import inference_model
+from shmharness.bench.inference_settings import ALONE, Report, Settings
+from shmharness.bench.measured import in_turn
+from shmharness.bench.ranks import Rank
+from shmharness.errors import CannotRunError
+
+dist: Any = torch.distributed
+Step = Callable[[], torch.Tensor]
+
+_STEPS_A_TURN = 50
+
+
+def check_devices(settings: Settings, local_ranks: int) -> None:
+    gpus = torch.cuda.device_count() if dist.is_nccl_available() else 0
+    if "nccl" in settings.backends and gpus < local_ranks:
+        raise CannotRunError(f"nccl needs a GPU for each of {local_ranks} ranks; torch has {gpus}")
+
+
+def main(me: Rank, settings: Settings) -> list[Report]:
+    return measure(settings, me.meeting, me.rank, me.rank)
+
+
+def measure(settings: Settings, meeting: str, rank: int, local_rank: int) -> list[Report]:
+    torch.set_num_threads(settings.threads)
+    first = "shm" if "shm" in settings.backends else "gloo"
+    dist.init_process_group(first, meeting, rank=rank, world_size=settings.ranks)
+    groups = {
+        name: dist.group.WORLD if name == first else dist.new_group(backend=name)
+        for name in settings.backends
+    }
+    steps = _make_steps(settings, groups, rank, local_rank)
+    with torch.no_grad():
+        seconds = _time_in_turns(settings, steps)
+        outputs = [steps[name]().double().cpu() for name in groups]
+    outputs.append(inference_model.expected_output(settings, rank))
+    counters = groups["shm"].stats._asdict() if "shm" in groups else {}
+    report = Report(seconds, largest_difference(outputs), _tolerance(settings), counters)
+
+    reports: list[Any] = [None] * settings.ranks
+    dist.all_gather_object(reports, report)
+    dist.destroy_process_group()
+    return reports
+
+
+def _make_steps(
+    settings: Settings, groups: dict[str, Any], rank: int, local_rank: int
+) -> dict[str, Step]:
+    def make(group: Any, on_gpu: bool) -> Step:
+        device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
+        step = inference_model.make_step(settings, shards(device), group)
+        return _synchronised(step, device) if on_gpu else step
+
+    # Shared, so that no backend has its weights in luckier memory.
+    shards = functools.cache(functools.partial(inference_model.Shard, settings, rank))
+    steps = {name: make(group, name == "nccl") for name, group in groups.items()}
+    return {ALONE: make(None, settings.backends == ("nccl",))} | steps
+
+
+def _synchronised(step: Step, device: torch.device) -> Step:
+    torch.cuda.set_device(device)
+
+    def step_and_wait() -> torch.Tensor:
+        output = step()
+        torch.cuda.synchronize()
+        return output
+
+    return step_and_wait
+
+
+def _time_in_turns(settings: Settings, steps: dict[str, Step]) -> dict[str, list[float]]:
+    for step in steps.values():
+        for _ in range(settings.warmup):
+            step()
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for turn, done in enumerate(range(0, settings.steps, _STEPS_A_TURN)):
+        for name in in_turn(list(steps), turn):
+            step, times = steps[name], seconds[name]
+            dist.barrier()
+            step()  # ranks leave a barrier at different times
+            for _ in range(min(_STEPS_A_TURN, settings.steps - done)):
+                start = time.perf_counter()
+                step()
+                times.append(time.perf_counter() - start)
+    return seconds
+
+
+def largest_difference(outputs: list[torch.Tensor]) -> float:
+    """As a share of the largest value of the last, or of 1. It is infinite after a NaN."""
+    gaps = torch.stack([(a - b).abs().max() for a, b in itertools.combinations(outputs, 2)])
+    share = float(gaps.max() / outputs[-1].abs().max().clamp(min=1))
+    return math.inf if math.isnan(share) else share
+
+
+def _tolerance(settings: Settings) -> float:
+    """Backends add in different orders, and Gloo rounds after every rank."""
+    return (8 + settings.ranks) * torch.finfo(getattr(torch, settings.precision)).eps

@@ -1,0 +1,87 @@
+"""The inference benchmark's figures, as data and as a table."""
+
+import dataclasses
+import math
+import statistics
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from shmharness.bench.inference_settings import ALONE, Report, Settings
+
+_PERMILLES = {"p50": 500, "p90": 900, "p95": 950, "p99": 990, "p99.9": 999}
+_TARGET = 0.85
+
+
+def summarise(settings: Settings, reports: list[Report]) -> dict[str, Any]:
+    step_ms = {
+        name: _of_slowest([_figures(report.step_seconds[name]) for report in reports])
+        for name in (ALONE, *settings.backends)
+    }
+    difference, tolerance = max(report.difference for report in reports), reports[0].tolerance
+    return {
+        "format": 1,
+        "benchmark": "inference",
+        "settings": dataclasses.asdict(settings),
+        "step_ms": step_ms,
+        "gloo_time_removed": _share_removed(step_ms),
+        "target": _TARGET,
+        "agree": difference <= tolerance,
+        "difference": difference if math.isfinite(difference) else None,
+        "tolerance": tolerance,
+        "shm_bytes": {
+            name: sum(report.shm_bytes[name] for report in reports) for name in reports[0].shm_bytes
+        },
+    }
+
+
+def _figures(seconds: list[float]) -> dict[str, float]:
+    """Percentiles go by nearest rank, so each is the time of a real step."""
+    ordered = sorted(1000 * each for each in seconds)
+    return {"mean": statistics.fmean(ordered)} | {
+        name: ordered[math.ceil(permille * len(ordered) / 1000) - 1]
+        for name, permille in _PERMILLES.items()
+    }
+
+
+def _of_slowest(by_rank: list[dict[str, float]]) -> dict[str, float]:
+    return {name: max(figures[name] for figures in by_rank) for name in by_rank[0]}
+
+
+def _share_removed(step_ms: dict[str, dict[str, float]]) -> float | None:
+    """Of the mean time that Gloo adds. None unless both ran, and Gloo added any."""
+    if not {"shm", "gloo"} <= step_ms.keys():
+        return None
+    alone, shm, gloo = (step_ms[name]["mean"] for name in (ALONE, "shm", "gloo"))
+    return (gloo - shm) / (gloo - alone) if gloo > alone else None
+
+
+def show(results: dict[str, Any], console: Console) -> None:
+    console.print(
+        "{ranks} ranks, {layers} x ({computation}, {communication}, {activation}), {precision}, "
+        "batch {batch_size}, input {input_size}, hidden {hidden_size}, {steps} steps".format(
+            **results["settings"]
+        ),
+        highlight=False,
+    )
+    table = Table("Step time, ms", "mean", *_PERMILLES, box=box.SIMPLE_HEAD)
+    for name, figures in results["step_ms"].items():
+        title = "no communication" if name == ALONE else name
+        table.add_row(title, *(f"{figure:.3f}" for figure in figures.values()))
+    console.print(table)
+    if (removed := results["gloo_time_removed"]) is not None:
+        outcome = "[green]met[/]" if removed >= results["target"] else "[red]missed[/]"
+        console.print(
+            f"shm removes {removed:.1%} of the time that Gloo adds; "
+            f"the target of {results['target']:.0%} is {outcome}."
+        )
+    if counters := results["shm_bytes"]:
+        console.print("shm's counters:", ", ".join(f"{name} {n:,}" for name, n in counters.items()))
+    difference = math.nan if results["difference"] is None else results["difference"]
+    verdict = "agree" if results["agree"] else "[red]disagree[/]"
+    console.print(
+        f"The outputs {verdict}: they differ by {difference:.2g} of their range, "
+        f"and {results['tolerance']:.2g} is allowed."
+    )
