@@ -9,7 +9,7 @@ from typing import Any, Literal
 Transport = Literal["shm-memfd", "shm-posix", "uds", "tcp"]
 StockTransport = Literal["tensorpipe-shm", "tensorpipe-uv"]
 Channel = Literal["basic", "cma", "mpt_uv"]
-Suite = Literal["conformance", "rpc"]
+Suite = Literal["conformance", "rpc", "distributed"]
 Workload = Literal["pipe", "queue", "store", "collectives"]
 Share = Literal["ipc+tcp", "tcp", "network", "folder"]
 MAIN, PEER, DONOR = "main", "peer", "donor"
@@ -88,7 +88,7 @@ class Cell:
     workload: Workload = "pipe"  # any other runs in place of the suite, with or without a fault
     rounds: int = 1
     suite: Suite = "conformance"
-    tests: str = ""  # pytest's -k, for the RPC suite
+    tests: str = ""  # pytest's -k, for PyTorch's suites
     channel: Channel = "basic"
     command: list[str] = field(default_factory=list)  # run this in place of any suite
     image: str | None = None
@@ -105,6 +105,10 @@ class Cell:
         if self.peer:
             return [sys.executable, "-m", "shmharness.peers", self.peer, str(self.message_size)]
         return self.command
+
+    @property
+    def runs_pytorchs_tests(self) -> bool:
+        return self.suite != "conformance"
 
     @property
     def plays_rounds(self) -> bool:

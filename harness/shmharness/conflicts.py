@@ -24,7 +24,7 @@ def _command_conflict(cell: Cell) -> str | None:
         return next((f"{key} needs a command" for key in keys if getattr(cell, key)), None)
     if cell.peer and (cell.command or cell.image):
         return "a peer is a command of its own, in this Python environment"
-    if cell.conditions.share or cell.suite == "rpc":
+    if cell.conditions.share or cell.runs_pytorchs_tests:
         return "a command runs in one container, and in place of any suite"
     if cell.fault and cell.fault not in FAULTS_FOR_COMMANDS:
         return f"a command's fault is {' or '.join(FAULTS_FOR_COMMANDS)}, not {cell.fault}"
@@ -59,10 +59,13 @@ def _condition_conflict(cell: Cell) -> str | None:
 
 
 def _suite_conflict(cell: Cell) -> str | None:
-    if cell.suite != "rpc" and (cell.tests or cell.stock_transport):
-        return f'{"tests" if cell.tests else cell.transport} needs suite = "rpc"'
-    if cell.suite == "rpc" and (cell.fault or cell.conditions.share or cell.expect == "none"):
-        return 'suite = "rpc" runs in one container, on a transport that works, and with no fault'
+    if cell.stock_transport and cell.suite != "rpc":
+        return f'{cell.transport} needs suite = "rpc"'
+    if cell.tests and not cell.runs_pytorchs_tests:
+        return 'tests needs suite = "rpc" or "distributed"'
+    if cell.runs_pytorchs_tests and (cell.fault or cell.conditions.share or cell.expect == "none"):
+        suite = f'suite = "{cell.suite}"'
+        return f"{suite} runs in one container, on a transport that works, and with no fault"
     if cell.channel != "basic" and not cell.stock_transport:
         return f"the channel {cell.channel} goes only with tensorpipe-shm or tensorpipe-uv"
     if cell.expect != cell.transport and "tensorpipe" in cell.expect + cell.transport:

@@ -8,6 +8,7 @@ from shmharness.faults.catalog import FAULTS
 from shmharness.peers.catalog import PEERS
 
 _MOUNTED_PATH = "/usr/local/bin:/usr/bin:/bin"
+_SUITE_MODULES = ("torch", "expecttest", "numpy")
 
 
 def what_is_missing(cell: Cell) -> str | None:
@@ -16,9 +17,9 @@ def what_is_missing(cell: Cell) -> str | None:
         return f"the fault {cell.fault} needs {program} on this machine: apt-get install {program}"
     if cell.peer and not all(map(importlib.util.find_spec, PEERS[cell.peer].needs)):
         return f"{cell.peer} is not installed: {PEERS[cell.peer].install}"
-    if cell.suite == "rpc":
-        if not all(map(importlib.util.find_spec, ("torch", "expecttest", "numpy"))):
-            return "the RPC suite needs the extra: pip install 'shmtransport[torch]'"
-        if not cell.stock_transport and not shutil.which("c++", path=_MOUNTED_PATH):
-            return "the RPC plugin needs a C++ compiler on this machine: apt-get install g++"
+    if cell.runs_pytorchs_tests and not all(map(importlib.util.find_spec, _SUITE_MODULES)):
+        return "PyTorch's suites need the extra: pip install 'shmtransport[torch]'"
+    needs_plugin = cell.suite == "rpc" and not cell.stock_transport
+    if needs_plugin and not shutil.which("c++", path=_MOUNTED_PATH):
+        return "the RPC plugin needs a C++ compiler on this machine: apt-get install g++"
     return None

@@ -9,7 +9,7 @@ from shmharness.errors import CannotRunError
 from shmharness.inside.pytest_run import Case
 from shmharness.outcome import Outcome
 from shmharness.results import CellResult, Run
-from shmharness.torch_suite import launch, traffic
+from shmharness.torch_suite import distributed, rpc, running, traffic
 from shmharness.torch_suite.exceptions import CRASHED
 from shmharness.torch_suite.traffic import Traffic
 from support import shmharness
@@ -76,16 +76,70 @@ def test_only_unsteady_tests_are_retried_and_it_shows(
 ):
     ways = {"crash": ("failure", f"AssertionError: {CRASHED}")}
     reports = [[Case("Group", name, *ways.get(ending, (ending, "why")))] for ending in endings]
-    monkeypatch.setattr(launch, "run_pytest", lambda *_, **__: (reports.pop(0), []))
-    monkeypatch.setattr(launch, "prepare", lambda _: tmp_path / "scratch")
-    monkeypatch.setattr(launch.os, "environ", {})
+    monkeypatch.setattr(running, "run_pytest", lambda *_, **__: (reports.pop(0), []))
+    monkeypatch.setattr(running, "prepare", lambda _: tmp_path / "scratch")
+    monkeypatch.setattr(running.os, "environ", {})
     traffic.record(tmp_path, Traffic(name, True, {"uds": 1}))
     cell = Cell("c", Conditions(), "uds", suite="rpc", tests=name)
     found = Outcome("fail", containers=[SimpleNamespace(usable_cpus=1, shm_size=0)])
-    launch.run_torch_suite(SimpleNamespace(cell=cell, folder=tmp_path, leaks=list), found)
+    rpc.run_rpc_suite(SimpleNamespace(cell=cell, folder=tmp_path, leaks=list), found)
     assert (found.verdict, reports) == (verdict, [])
     warnings = CellResult.of(cell, [Run(1, found)]).warnings
     assert [each.partition(":")[0] for each in warnings] == [f"retried Group.{name}"] * retries
+
+
+DISTRIBUTED_SAMPLE = """
+format = 1
+
+[[group]]
+name = "sample"
+suite = "distributed"
+transport = "shm-posix"
+tests = "test_all_reduce_group_max or test_all_to_all_group or test_all_gather_object_subgroup"
+"""
+
+
+def test_a_sample_of_the_backend_suite_passes_in_docker(engine, tmp_path):
+    (tmp_path / "m.toml").write_text(DISTRIBUTED_SAMPLE)
+    done = shmharness(
+        "matrix", tmp_path / "m.toml", "--out", tmp_path, "--json", env=engine.environment
+    )
+    assert done.returncode == 0, done.stderr
+    outcome = json.loads(done.stdout)["cells"][0]["runs"][0]["outcome"]
+    assert (outcome["tests_passed"], len(outcome["tests_skipped"])) == (3, 1)
+    assert outcome["bytes_by_transport"].keys() == {"shm-posix"}
+
+
+@pytest.mark.parametrize(
+    ("ending", "message", "sent", "tests", "checks"),
+    [
+        ("passed", "", {"uds": 0}, "test", []),
+        ("skipped", "Need at least 2 CUDA devices", {}, "test", []),
+        ("skipped", f"{distributed.LEFT_OUT}NCCL only", {}, "test", []),
+        ("skipped", "Test skipped at subprocess level", {}, "test", ["second"]),
+        ("failure", "wrong sum", {"uds": 1}, "test", ["second"]),
+        ("passed", "", {}, "test", ["traffic"]),
+        ("passed", "", {"uds": 1, "gloo": 1}, "test", ["traffic"]),
+        ("passed", "", {"uds": 1}, "", ["suite"]),
+    ],
+)
+def test_the_backend_suite_takes_no_skip_or_stray_for_a_pass(
+    monkeypatch, tmp_path, ending, message, sent, tests, checks
+):
+    cases = [Case("Group", "first", "passed", ""), Case("Group", "second", ending, message)]
+    monkeypatch.setattr(running, "run_pytest", lambda *_, **__: (cases, []))
+    monkeypatch.setattr(running, "prepare", lambda _: tmp_path / "scratch")
+    monkeypatch.setattr(running.os, "environ", {})
+    traffic.record(tmp_path, Traffic("first", False, {"uds": 1}))
+    traffic.record(tmp_path, Traffic("second", False, sent))
+    cell = Cell("c", Conditions(), "uds", suite="distributed", tests=tests)
+    found = Outcome("fail", containers=[SimpleNamespace(usable_cpus=1)])
+    distributed.run_distributed_suite(
+        SimpleNamespace(cell=cell, folder=tmp_path, leaks=list), found
+    )
+    assert [problem.check for problem in found.problems] == checks
+    assert found.verdict == ("fail" if checks else "pass")
+    assert found.tests_passed == 1 + (ending == "passed")
 
 
 @pytest.mark.parametrize(
@@ -93,6 +147,8 @@ def test_only_unsteady_tests_are_retried_and_it_shows(
     [
         ('transport = "tensorpipe-uv"', 'needs suite = "rpc"'),
         ('transport = "uds"\ntests = "add"', 'needs suite = "rpc"'),
+        ('transport = "tensorpipe-uv"\nsuite = "distributed"', 'needs suite = "rpc"'),
+        ('transport = "uds"\nsuite = "distributed"\nshare = "tcp"', "in one container"),
         ('transport = "uds"\nsuite = "rpc"\nfault = "stop"', "with no fault"),
         ('transport = "uds"\nsuite = "rpc"\nchannel = "cma"', "goes only with tensorpipe"),
         ('expect = "tensorpipe-shm"\nsuite = "rpc"', "only ever forced"),

@@ -20,9 +20,10 @@ from shmharness.outcome import Connection, Outcome, Problem
 from shmharness.scenarios.conduct import run_scenario
 from shmharness.suite import actions  # noqa: F401  (loaded once, before the agent forks)
 from shmharness.suite.launch import run_suite
-from shmharness.torch_suite.launch import run_torch_suite
+from shmharness.torch_suite.distributed import run_distributed_suite
+from shmharness.torch_suite.rpc import run_rpc_suite
 
-_SUITES = {"conformance": run_suite, "rpc": run_torch_suite}
+_SUITES = {"conformance": run_suite, "rpc": run_rpc_suite, "distributed": run_distributed_suite}
 
 
 def _first_connection(stage: Stage) -> Connection:

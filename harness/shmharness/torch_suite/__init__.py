@@ -1,1 +1,1 @@
-"""PyTorch's own RPC suite, imported from its wheel, as a cell's workload."""
+"""PyTorch's own suites, imported from its wheel, as a cell's workload."""

@@ -1,4 +1,4 @@
-"""The tests that do not simply pass on stock PyTorch. No other may be retried or skipped."""
+"""The RPC tests that do not simply pass on stock PyTorch. No other may be retried or skipped."""
 
 TEST_COUNT = 436
 CRASHED = "a process crashed"  # never retried

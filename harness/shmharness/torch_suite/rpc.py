@@ -1,14 +1,9 @@
 """Runs PyTorch's RPC suite, and turns its report into a verdict."""
 
-import math
-import os
-import shutil
-from pathlib import Path
-
-from shmharness.inside.pytest_run import Case, prepare, run_pytest
+from shmharness.inside.pytest_run import Case
 from shmharness.inside.stage import Stage
 from shmharness.outcome import Connection, Outcome, Problem
-from shmharness.torch_suite import traffic
+from shmharness.torch_suite import running, traffic
 from shmharness.torch_suite.exceptions import (
     CRASHED,
     MOST_RETRIES,
@@ -17,27 +12,12 @@ from shmharness.torch_suite.exceptions import (
     UNSTEADY,
 )
 
-_HERE = Path(__file__).parent
 _MODULE = "test_rpc.py"
-_TEST_SECONDS = 120
-# The tests sleep much of the time, so there are more workers than CPUs.
-_WORKERS_PER_CPU, _MOST_WORKERS = 2, 8
 
 
-def run_torch_suite(stage: Stage, found: Outcome) -> None:
-    scratch = prepare(stage)
-    os.environ.update(
-        dict.fromkeys(("HOME", "SHMTRANSPORT_CACHE", "TORCHINDUCTOR_CACHE_DIR"), str(scratch)),
-        PATH=os.environ.get("PATH", os.defpath),
-        DISTRIBUTED_TESTS_DEFAULT_TIMEOUT=str(_TEST_SECONDS),
-        GLOO_SOCKET_IFNAME="lo",
-        TP_SOCKET_IFNAME="lo",
-        OMP_NUM_THREADS="1",
-    )
-    try:
+def run_rpc_suite(stage: Stage, found: Outcome) -> None:
+    with running.environment(stage):
         cases = _run_with_retries(stage, found)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)  # the harness may be a user who cannot
 
     for case in cases:
         if case.ending == "passed":
@@ -54,8 +34,7 @@ def run_torch_suite(stage: Stage, found: Outcome) -> None:
     elif any(each.had_company for each in traffic.read(stage.folder)):
         reason = f"workers met with only {cell.stock_transport} and {cell.channel} allowed"
         found.connections = [Connection(cell.transport, [reason])]
-    found.problems += stage.leaks()
-    found.verdict = "fail" if found.problems else "pass" if found.tests_passed else "unknown"
+    running.conclude(stage, found)
 
 
 def _title(case: Case) -> str:
@@ -67,17 +46,7 @@ def _may_be_retried(case: Case) -> bool:
 
 
 def _run_with_retries(stage: Stage, found: Outcome) -> list[Case]:
-    def run(report: str, chosen: list[str], workers: int) -> list[Case]:
-        cases, others = run_pytest(
-            _HERE, chosen, stage.folder / report, workers=workers, test_seconds=2 * _TEST_SECONDS
-        )
-        found.problems += others
-        return cases
-
-    cpus = found.containers[0].usable_cpus
-    per_cpu = 1 if stage.cell.tests else _WORKERS_PER_CPU  # a few tests cost less than a worker
-    workers = min(math.ceil(per_cpu * cpus), _MOST_WORKERS)
-    cases = run("pytest.xml", [_MODULE, "-k", " ".join(stage.cell.tests.split())], workers)
+    cases = running.run_module(stage, found, _MODULE)
     for number in range(1, MOST_RETRIES + 1):
         again = [case for case in cases if _may_be_retried(case)]
         if not again:
@@ -85,5 +54,5 @@ def _run_with_retries(stage: Stage, found: Outcome) -> list[Case]:
         found.tests_retried += [f"{_title(case)}: {case.message.splitlines()[0]}" for case in again]
         chosen = [f"{_MODULE}::{case.group}::{case.name}" for case in again]
         cases = [case for case in cases if case not in again]
-        cases += run(f"pytest-retry-{number}.xml", chosen, 1)
+        cases += running.run(stage, found, f"pytest-retry-{number}.xml", chosen, workers=1)
     return cases
