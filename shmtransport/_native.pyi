@@ -102,5 +102,10 @@ class Switchboard:
         self, due: list[Any], values: dict[bytes, bytes], waiters: dict[bytes, Any], /
     ) -> list[Any]:
         """Run a lone client's sets and gets, from `due` on. Return what was gathered but not run."""
+    @staticmethod
+    def post_to_store(
+        pipe: Endpoint, timed: bool, number: int, operation: int, key: object, body: object, /
+    ) -> bool:
+        """Send a small request at once, or nothing. For any thread."""
     def wake(self) -> None: ...
     def close(self) -> None: ...

@@ -63,6 +63,7 @@ class Client:
         except BaseException:
             self.pipe._abort()
             raise
+        self._post = line.post
 
     @classmethod
     def open(
@@ -121,8 +122,8 @@ class Client:
                 self._masters.pop().leave()
 
     def set(self, key: Data, value: Data, timeout: Timeout) -> None:
-        encoded = key.encode() if type(key) is str else to_bytes(key)
-        self._write(SET, encoded, value if type(value) is bytes else to_bytes(value), timeout)
+        if self._masters or not self._post(0, SET, key, value):
+            self._write(SET, to_bytes(key), to_bytes(value), timeout)
 
     def get(self, key: Data, timeout: Timeout) -> bytes:
         return self._ask(GET, key.encode() if type(key) is str else to_bytes(key), b"", timeout)

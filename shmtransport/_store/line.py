@@ -1,6 +1,7 @@
 """A client's one pipe, shared by its threads: each sends a request, and gets its own answer."""
 
 import contextlib
+import functools
 import itertools
 import os
 import threading
@@ -8,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 
+from shmtransport import _native
 from shmtransport._errors import MessageTooLargeError, TransportError
 from shmtransport._pipe import Pipe
 from shmtransport._store import protocol
@@ -20,8 +22,7 @@ _GLANCE_SECONDS = 0.001
 _KEYS_NAMED = 10
 _OUTCOME_AT, _BODY_AT = ANSWER.size - 1, ANSWER.size
 
-_SMALL_BYTES = 1 << 16
-_pack, _unpack = REQUEST.pack, ANSWER.unpack_from
+_unpack = ANSWER.unpack_from
 
 # Seconds, or a way to learn them that is too slow to take before a request is on its way.
 Timeout = float | Callable[[], float]
@@ -43,7 +44,7 @@ class Line:
         self._askers: list[int] = []  # by number; the first one reads the pipe for all
         self._delivered: dict[int, bytes] = {}
         self.renew_locks()
-        self._clock = _no_clock
+        self._use_clock(False)
         _lines.add(self)
 
     def renew_locks(self) -> None:
@@ -54,23 +55,21 @@ class Line:
         """Say when each request is sent, if that means anything to the master."""
         before = time.monotonic_ns()
         theirs = protocol.unpack_integer(self.ask(protocol.CLOCK, b"", b"", timeout))
-        if before <= theirs <= time.monotonic_ns():
-            self._clock = time.monotonic_ns
+        self._use_clock(before <= theirs <= time.monotonic_ns())
+
+    def _use_clock(self, timed: bool) -> None:
+        self._timed = timed
+        # A quick `tell`, for when there is room: post(number, operation, key, body) -> sent.
+        self.post = functools.partial(_native.Switchboard.post_to_store, self.pipe, timed)
 
     def tell(
         self, operation: int, key: bytes, body: bytes, timeout: Timeout, number: int = 0
     ) -> None:
         try:
             with self._sending:
-                head = _pack(self._clock(), number, operation, len(key)) + key
-                if len(body) < _SMALL_BYTES:
-                    try:
-                        return self.pipe.send(head + body, GRACE_SECONDS)
-                    except TimeoutError:
-                        seconds = _seconds(timeout)
-                else:
-                    seconds = _seconds(timeout) + GRACE_SECONDS
-                self.pipe._send_parts((head, body), seconds)
+                sent_at = time.monotonic_ns() if self._timed else 0
+                header = REQUEST.pack(sent_at, number, operation, len(key))
+                self.pipe._send_parts((header, key, body), _seconds(timeout) + GRACE_SECONDS)
         except MessageTooLargeError:
             raise self._too_large("request") from None
         except (TransportError, TimeoutError) as error:
@@ -80,7 +79,8 @@ class Line:
         number, askers = next(self._numbers), self._askers
         try:
             askers.append(number)
-            self.tell(operation, key, body, timeout, number)
+            if not self.post(number, operation, key, body):
+                self.tell(operation, key, body, timeout, number)
             # Most answers come sooner than a deadline can be worked out.
             if askers[0] == number and not self._delivered:
                 try:
@@ -181,10 +181,6 @@ class Line:
 
 def _seconds(timeout: Timeout) -> float:
     return timeout() if callable(timeout) else timeout
-
-
-def _no_clock() -> int:
-    return 0
 
 
 def _shown(key: bytes) -> str:

@@ -2,6 +2,8 @@
 
 #include <endian.h>
 
+#include "../wait.h"
+
 enum { SET = 1, GET = 2 };
 enum { DONE = 0 };
 #define SMALL_BYTES 4096
@@ -17,6 +19,44 @@ typedef struct __attribute__((packed)) {
     uint64_t number;
     uint8_t outcome;
 } Answer;
+
+static bool try_to_send(Endpoint *pipe, const shmt_part *parts, size_t count) {
+    if (!is_open(pipe) || pipe->sending) return false;
+    if (shmt_send(pipe->channel, parts, count) == SHMT_OK) return true;
+    shmt_abandon(pipe->channel);
+    return false;
+}
+
+static bool view_if_small(PyObject *data, shmt_part *part) {
+    Py_ssize_t length = 0;
+    *part = (shmt_part){0};
+    if (PyBytes_CheckExact(data)) {
+        part->data = PyBytes_AsString(data);
+        length = PyBytes_Size(data);
+    } else if (PyUnicode_CheckExact(data) && PyUnicode_GetLength(data) <= SMALL_BYTES) {
+        if (!(part->data = PyUnicode_AsUTF8AndSize(data, &length))) PyErr_Clear();
+    }
+    part->length = (size_t)length;
+    return part->data && length <= SMALL_BYTES;
+}
+
+PyObject *store_post(PyObject *unused, PyObject *const *arguments, Py_ssize_t count) {
+    (void)unused;
+    if (count != 6 || !PyObject_TypeCheck(arguments[0], endpoint_type)) {
+        PyErr_SetString(PyExc_TypeError, "expected a pipe and five more arguments");
+        return NULL;
+    }
+    Request request;
+    shmt_part parts[3] = {{&request, sizeof request}};
+    if (!view_if_small(arguments[4], &parts[1]) || !view_if_small(arguments[5], &parts[2]))
+        Py_RETURN_FALSE;
+    request.sent_at = arguments[1] == Py_True ? htole64((uint64_t)shmt_now()) : 0;
+    request.number = htole64(PyLong_AsUnsignedLongLong(arguments[2]));
+    request.operation = (uint8_t)PyLong_AsLong(arguments[3]);
+    request.key_bytes = htole32((uint32_t)parts[1].length);
+    if (PyErr_Occurred()) return NULL;
+    return PyBool_FromLong(try_to_send((Endpoint *)arguments[0], parts, 3));
+}
 
 bool store_is_simple(PyObject *message) {
     if (!PyBytes_CheckExact(message)) return false;
@@ -37,12 +77,10 @@ static bool set(const StoreTable *table, PyObject *key, const char *body, const 
 
 static bool get(const StoreTable *table, PyObject *key, Endpoint *pipe, uint64_t number) {
     PyObject *value = PyDict_GetItem(table->values, key);
-    if (!value || PyBytes_Size(value) > SMALL_BYTES || !is_open(pipe)) return false;
+    if (!value || PyBytes_Size(value) > SMALL_BYTES) return false;
     shmt_part parts[] = {{&(Answer){number, DONE}, sizeof(Answer)},
                          {PyBytes_AsString(value), (size_t)PyBytes_Size(value)}};
-    if (shmt_send(pipe->channel, parts, 2) == SHMT_OK) return true;
-    shmt_abandon(pipe->channel);
-    return false;
+    return try_to_send(pipe, parts, 2);
 }
 
 bool store_run_simple(const StoreTable *table, Endpoint *pipe, PyObject *message) {
