@@ -17,19 +17,33 @@ def example(page, language):
     return re.search(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
-@pytest.mark.parametrize(("page", "word"), [("README.md", "hello"), ("docs/library.md", "HELLO")])
-def test_python_example_runs(tmp_path, page, word):
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [
+        ("README.md", "b'hello' over shm-memfd\n"),
+        ("docs/library.md", "b'HELLO' over shm-memfd\n"),
+        ("docs/collectives.md", "array('f', [1.0, 20.0])\n"),
+    ],
+)
+def test_python_example_runs(tmp_path, page, expected):
     (tmp_path / "hello.py").write_text(example(page, "python"))
     output = subprocess.check_output([sys.executable, tmp_path / "hello.py"], text=True)
-    assert output == f"b'{word}' over shm-memfd\n"
+    assert output == expected
 
 
-def test_rpc_example_runs_under_torchrun(tmp_path):
-    (tmp_path / "example.py").write_text(example("docs/pytorch.md", "python"))
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [
+        ("pytorch", "tensor([2., 2.])\n{('worker1', 'shm-memfd')}\n"),
+        ("queue", "['step', 7] over shm-memfd\n"),
+    ],
+)
+def test_example_runs_under_torchrun(tmp_path, page, expected):
+    (tmp_path / "example.py").write_text(example(f"docs/{page}.md", "python"))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     alone = in_namespaces("export TP_SOCKET_IFNAME=lo GLOO_SOCKET_IFNAME=lo")
     output = subprocess.check_output([*alone, *torchrun, tmp_path / "example.py"], text=True)
-    assert output == "tensor([2., 2.])\n{('worker1', 'shm-memfd')}\n"
+    assert output == expected
 
 
 def test_matrix_example_loads():
