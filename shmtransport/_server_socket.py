@@ -9,7 +9,7 @@ from typing import Self
 
 from shmtransport._address import Address, TcpAddress, UnixAddress
 from shmtransport._options import Deadline
-from shmtransport._sockets import _adopt, new_socket
+from shmtransport._sockets import adopt, new_socket
 
 _WHOLE_BACKLOG = 2**31 - 1  # the kernel cuts this down to net.core.somaxconn
 
@@ -56,7 +56,7 @@ class ServerSocket:
         if not is_tcp or port not in (0, sock.getsockname()[1]):
             sock.detach()
             raise ValueError(f"descriptor {descriptor} is not a TCP socket bound to port {port}")
-        return cls._around(_adopt(sock))
+        return cls._around(adopt(sock))
 
     @classmethod
     def _around(cls, bound: socket.socket) -> Self:

@@ -28,21 +28,21 @@ os.register_at_fork(
 
 def new_socket(family: int) -> socket.socket:
     with no_fork:
-        return _adopt(socket.socket(family, socket.SOCK_STREAM))
+        return adopt(socket.socket(family, socket.SOCK_STREAM))
 
 
 def accept_socket(server: socket.socket) -> socket.socket:
     with no_fork:
-        return _adopt(server.accept()[0])
+        return adopt(server.accept()[0])
 
 
 def take_over(sock: socket.socket) -> socket.socket:
     """Keep a connection from whoever is about to close `sock`."""
     with no_fork:
-        return _adopt(socket.socket(fileno=sock.detach()))
+        return adopt(socket.socket(fileno=sock.detach()))
 
 
-def _adopt(sock: socket.socket) -> socket.socket:
+def adopt(sock: socket.socket) -> socket.socket:
     try:
         sock.setblocking(False)
         if sock.family != socket.AF_UNIX:

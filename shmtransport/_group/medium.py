@@ -1,6 +1,5 @@
 """The three calls that every collective comes down to, and the way between hosts."""
 
-import pickle
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Protocol
@@ -52,4 +51,4 @@ def as_bytes(buffer: Buffer, *, writable: bool = False) -> memoryview:
         raise ValueError("a buffer must be C-contiguous; pass a contiguous copy")
     if writable and view.readonly:
         raise TypeError("a buffer that receives must be writable")
-    return pickle.PickleBuffer(view).raw()
+    return view.cast("B") if view.nbytes else memoryview(bytearray())

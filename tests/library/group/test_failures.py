@@ -157,3 +157,19 @@ def test_a_group_of_one_is_not_for_a_forked_child():
 def test_a_rank_outside_the_group_is_refused(rank, size):
     with pytest.raises(ValueError, match="must be from"):
         Group(None, rank, size)
+
+
+def test_a_kept_error_can_be_collected_with_the_views_in_its_traceback():
+    play = """
+    def play(group, victim):
+        import gc
+        if group.rank == victim:
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            group.all_gather(bytearray(8), bytearray(4))
+        except shmtransport.PeerDiedError as error:
+            error.cycle = error
+        gc.collect()
+        os.write(1, b"collected")
+    """
+    assert play_out(play, ["uds", "uds"], 1) == ["collected"]
