@@ -18,12 +18,18 @@ from shmtransport.pytorch.backend import ProcessGroup
 # PyTorch keeps these for backends that it names, but they ask for nothing that ours lacks.
 _RESERVED_FOR_OTHERS = re.compile(
     "Only MPI supports|GLOO Batch Send Recv CPU|get_future is only supported"
-    "|Only Nccl & Gloo backend support|Only gloo backend supports timeouts"
+    "|Only Nccl & Gloo backend support"
     "|Test requires backend shm to be one of .*gloo"
 )
-_REFUSED_BY_TORCH = "monitored_barrier"  # on any backend but Gloo
+_STILL_LEFT_OUT = re.compile(
+    "monitored_barrier"  # torch refuses it on any backend but Gloo
+    "|accumulate_gradients_no_sync"  # they make a model only for the backends that they name
+    "|test_broadcast_object_list"  # PyTorch has turned it off for all
+)
+_NEEDS_FOUR = re.compile("Test requires (an exact )?world size of 4")
 
 _job, _folder = own_job()
+_world_sizes: dict[str, int] = {}  # of the tests that need more than three ranks
 _groups: list[ProcessGroup] = []  # all that this process has made
 
 
@@ -39,11 +45,22 @@ def _import_suite() -> Any:
 
 def _review_skips(tests: type) -> None:
     for name, test in vars(tests).items():
+        if name.startswith("test") and _is_for_eight_ranks(test):
+            _world_sizes[name] = 8
         if getattr(test, "__unittest_skip__", False):
             reason = test.__unittest_skip_why__
-            is_ours_too = _RESERVED_FOR_OTHERS.match(reason) and _REFUSED_BY_TORCH not in name
-            test.__unittest_skip__ = not is_ours_too
+            if _NEEDS_FOUR.match(reason):
+                _world_sizes[name] = 4
+            can_run = _RESERVED_FOR_OTHERS.match(reason) or _NEEDS_FOUR.match(reason)
+            test.__unittest_skip__ = not can_run or bool(_STILL_LEFT_OUT.search(name))
             test.__unittest_skip_why__ = LEFT_OUT + reason
+
+
+def _is_for_eight_ranks(test: Any) -> bool:
+    if not hasattr(test, "__wrapped__"):
+        return False
+    is_guard = test.__code__.co_qualname.startswith("skip_if_small_worldsize.")
+    return is_guard or _is_for_eight_ranks(test.__wrapped__)
 
 
 def _keep_every_group() -> None:
@@ -76,6 +93,7 @@ _Tests: Any = _suite.DistributedTest._DistTestBase
 
 class TestBackend(_Processes, _Tests):  # type: ignore[misc]
     def setUp(self) -> None:
+        os.environ["WORLD_SIZE"] = str(_world_sizes.get(self._testMethodName, 3))
         super().setUp()
         # PyTorch spawns them, and most of its time goes to importing torch in each.
         self._start_processes(multiprocessing.get_context("fork").Process)
