@@ -63,12 +63,14 @@ class Endpoint:
     def _counters(self) -> tuple[int, int, int, int]: ...
 
 class Fanout:
-    def __init__(self, mapping: Mapping, max_message_bytes: int, /) -> None: ...
+    def __init__(self, mapping: Mapping, max_message_bytes: int, detours: int, /) -> None: ...
     def _seat(self, side: int, /) -> None: ...
     def _await_readers(self, most_unread: int, timeout: float, /) -> bool:
         """False if time ran out, or a reader is gone."""
     def _survey(self) -> list[tuple[str | None, int]]:
-        """Each reader's problem and unread messages, in the order of their seating."""
+        """Each reader's problem and count of messages taken, in the order of their seating."""
+    def _detour(self) -> bool:
+        """If a reader has read all there is, replace the stuck message with an empty one."""
     def _offer(self, buffers: tuple[Buffer, ...], timeout: float | None = None) -> bool: ...
     def _progress(self) -> int: ...
     def _counters(self) -> tuple[int, int, int, int]: ...
@@ -113,6 +115,7 @@ class Switchboard:
 class Workspace:
     """A subclass words the errors, in `_refusal`, `_failure` and `_mismatch`."""
 
+    timeout: float | None  # it can only be set, and only between calls
     def __init__(
         self,
         mapping: Mapping,

@@ -87,6 +87,7 @@ def _is_plain_memory(torch: Any, tensor: Any) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_nested or vars(tensor))
         and tensor.numel() > 0
+        and tensor.data_ptr() != 0  # torch has tensors of zeros with no memory
         and 0 not in tensor.stride()  # an expanded tensor is far smaller as torch pickles it
     )
 

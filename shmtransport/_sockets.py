@@ -36,12 +36,6 @@ def accept_socket(server: socket.socket) -> socket.socket:
         return adopt(server.accept()[0])
 
 
-def take_over(sock: socket.socket) -> socket.socket:
-    """Keep a connection from whoever is about to close `sock`."""
-    with no_fork:
-        return adopt(socket.socket(fileno=sock.detach()))
-
-
 def adopt(sock: socket.socket) -> socket.socket:
     try:
         sock.setblocking(False)

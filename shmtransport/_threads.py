@@ -7,6 +7,13 @@ import signal
 import weakref
 from collections.abc import Callable
 
+_here = _thread._local()
+
+
+def is_ours() -> bool:
+    """Whether this is one of the threads below."""
+    return hasattr(_here, "is_ours")
+
 
 class _Token:
     """Python drops it when the thread ends, even if the thread never ran a line."""
@@ -32,6 +39,7 @@ class Thread:
     def _main(self, run: Callable[[], None], _: _Token) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
+            _here.is_ours = True
             self._news.put(True)
             run()
         finally:

@@ -22,6 +22,7 @@ typedef struct {
     _Atomic uint64_t messages;
 
     lane out;
+    uint64_t reserved;
     uint64_t wanted_taken; /* the messages that each reader has to take before the wait ends */
     uint64_t seen_taken;   /* the slowest reader's, when last read */
     bool minds_losses;     /* whether a reader's going ends the wait too */
@@ -107,6 +108,7 @@ static shmt_status fanout_send(shmt_channel *channel, const shmt_part *parts, ui
     do {
         if (is_corrupt(self)) return SHMT_CORRUPT;
         uint64_t payload = plan_record(out, length);
+        if (length) out->wanted += self->reserved;
         if (out->sent >= pause_at || !has_room(self)) return SHMT_AGAIN;
         if (payload == length - out->sent) /* first, so that no reader seems to be ahead of it */
             atomic_store_explicit(&self->messages, self->messages + 1, memory_order_relaxed);
@@ -129,11 +131,36 @@ shmt_status shmt_fanout_await(shmt_channel *channel, uint64_t most_unread, uint6
     if (length != SHMT_NO_MESSAGE) {
         if (length > 2 * largest_record(&self->out)) return SHMT_TOO_LARGE;
         self->out.wanted = length + 8 * SHMT_SLOT; /* four records at most, each with padding */
+        self->out.wanted += self->reserved;
     }
     uint64_t messages = atomic_load_explicit(&self->messages, memory_order_relaxed);
     self->wanted_taken = messages > most_unread + 1 ? messages - most_unread : 0;
     self->minds_losses = true;
     return has_room(self) ? SHMT_OK : SHMT_AGAIN;
+}
+
+void shmt_fanout_reserve(shmt_channel *channel, uint64_t detours) {
+    fanout *self = (fanout *)channel;
+    self->reserved = shmt_min(detours, self->out.capacity / 4 / SHMT_SLOT) * SHMT_SLOT;
+}
+
+bool shmt_fanout_detour(shmt_channel *channel) {
+    fanout *self = (fanout *)channel;
+    bool starved = false;
+    for (reader *each = self->readers; each < self->readers + self->count; each++) {
+        if (status_of(self, each) != SHMT_OK) continue;
+        read_counters(self, each);
+        starved |= each->consumed == self->out.position;
+    }
+    self->out.wanted = SHMT_SLOT;
+    self->wanted_taken = 0;
+    if (!starved || !has_room(self)) return false;
+    fanout_abandon(channel);
+    return fanout_send(channel, NULL, 0) == SHMT_OK;
+}
+
+uint64_t shmt_fanout_taken(shmt_channel *channel, unsigned seat) {
+    return shmt_unscramble(atomic_load(&((fanout *)channel)->readers[seat].side->taken));
 }
 
 bool shmt_fanout_survey(shmt_channel *channel, unsigned seat, shmt_status *status,

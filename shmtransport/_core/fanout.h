@@ -21,6 +21,14 @@ bool shmt_fanout_seat(shmt_channel *, unsigned side);
 shmt_status shmt_fanout_await(shmt_channel *, uint64_t most_unread, uint64_t length);
 #define SHMT_NO_MESSAGE UINT64_MAX
 
+/* Keeps room for the marks of that many detours, or as many as a quarter of the ring holds. */
+void shmt_fanout_reserve(shmt_channel *, uint64_t detours);
+/* If a reader has read all there is, gives up the message that is stuck, and sends an empty one in
+ * its place. Returns whether it did. */
+bool shmt_fanout_detour(shmt_channel *);
+
+/* How many messages the reader in that seat has taken. Any thread may ask. */
+uint64_t shmt_fanout_taken(shmt_channel *, unsigned seat);
 /* How the reader is that was seated as number `seat`, or false if none was. Any thread may ask. */
 bool shmt_fanout_survey(shmt_channel *, unsigned seat, shmt_status *, uint64_t *unread);
 

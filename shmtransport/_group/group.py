@@ -1,8 +1,8 @@
 """`Group`: collectives on plain buffers."""
 
 import contextlib
+import functools
 import struct
-import weakref
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn, Self
@@ -11,6 +11,7 @@ from typing_extensions import Buffer
 
 from shmtransport import _native
 from shmtransport._errors import MismatchError
+from shmtransport._exits import at_drop_or_exit
 from shmtransport._group import report
 from shmtransport._group.forming import form
 from shmtransport._group.islands import Islands
@@ -50,7 +51,7 @@ class Group:
         island = [peer for peer, leader in enumerate(leaders) if leader == leaders[rank]]
         mail = Mail(rank, formed.pipes, [card.name for card in formed.cards])
         self._routes = routes = Routes(rank, mail, timeout, island, formed.workspace)
-        self._finalizer = weakref.finalize(self, _close, routes)
+        at_drop_or_exit(self, functools.partial(_close, routes))
         try:
             hosts = [(card.kernel, card.network) for card in formed.cards]
             if len(set(hosts)) > 1 and len(island) < size and (bridge := self._open_bridge()):
@@ -62,7 +63,7 @@ class Group:
             self._selection = report.select(formed, rank, routes.bridged)
             Group.barrier(self)  # from here on, nobody needs the store
         except BaseException:
-            self._finalizer()
+            _close(self._routes)
             raise
 
     def _open_bridge(self) -> Bridge | None:
@@ -85,9 +86,9 @@ class Group:
     @timeout.setter
     def timeout(self, seconds: float | None) -> None:
         Deadline(seconds)  # refuses what is not a time
-        self._routes.timeout = seconds
         if self._routes.workspace:
             self._routes.workspace.timeout = seconds
+        self._routes.timeout = seconds
 
     @property
     def selection(self) -> report.GroupSelection:
@@ -232,7 +233,7 @@ class Group:
 
     def close(self) -> None:
         """Leave the group. A rank that still needs this one gets PeerClosedError."""
-        self._finalizer()
+        _close(self._routes)
 
     def __enter__(self) -> Self:
         return self
@@ -276,6 +277,8 @@ def _dtype_of(given: str | None, *arguments: Any) -> str:
 
 
 def _close(routes: Routes) -> None:
+    if not routes.mail.is_open:
+        return
     with contextlib.ExitStack() as each:
         if routes.bridge:
             each.callback(routes.bridge.close)

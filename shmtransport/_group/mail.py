@@ -60,6 +60,10 @@ class Mail:
             self._board.watch(pipe, True, False)
         self._thread = Thread(self._run) if pipes else None
 
+    @property
+    def is_open(self) -> bool:
+        return not self._closed and os.getpid() == self._owner
+
     def check_open(self) -> None:
         if os.getpid() != self._owner:
             raise _errors.ClosedError("the group belongs to the process that forked this one")
@@ -198,7 +202,7 @@ class Mail:
                 claim.future.set_exception(error)
 
     def close(self, deadline: Deadline) -> None:
-        if self._closed or os.getpid() != self._owner:
+        if not self.is_open:
             return
         self._closed = True
         self._board.wake()

@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from shmtransport._errors import TransportError
 from shmtransport._objects import Parts
 from shmtransport._options import Deadline
-from shmtransport._queue.outlets import Outlet, RingOutlet
+from shmtransport._queue.failures import failure
+from shmtransport._queue.outlets import NUMBER_BYTES, Outlet, RingOutlet
 from shmtransport._threads import Thread
 
 # Readers that take nothing for this long are not reading, so the rest is kept for later.
 _STALL_SECONDS = 0.002
-_PUMP_SECONDS = 0.25
+_PUMP_SECONDS = 0.1
 
 
 @dataclass
@@ -43,21 +44,30 @@ class Backlog:
         self._fail = fail
         self._outlets: Sequence[Outlet] | None = None
         self._messages = collections.deque([_Message(0, (), 0, 0)])
+        self._detours: dict[Outlet, Backlog] = {}
+        self.closing = False
 
     def __bool__(self) -> bool:
         return bool(self._messages)
 
     def size(self) -> int:
         with self.lock:
-            return self._messages[-1].end - self._messages[0].start if self._messages else 0
+            own = self._messages[-1].end - self._messages[0].start if self._messages else 0
+            return own + max((each.size() for each in self._detours.values()), default=0)
 
-    def waiting(self, outlet: Outlet | None = None) -> int:
-        """How many of the user's messages that outlet, or the slowest, has still to send."""
+    def newest(self) -> int:
+        """The number of the last message."""
         with self.lock:
-            if not self._messages:
-                return 0
-            first = outlet.sent if outlet else self._messages[0].number
-            return self._messages[-1].number + 1 - max(first, 1)
+            if self._messages:
+                return self._messages[-1].number
+            return next((outlet.sent - 1 for outlet in self._whole()), 0)
+
+    def owed(self) -> list[Outlet]:
+        """The whole outlets, and detours, that have still to send something."""
+        with self.lock:
+            newest = self.newest()
+            behind = [outlet for outlet in self._whole() if outlet.sent <= newest]
+            return behind + [outlet for each in self._detours.values() for outlet in each.owed()]
 
     def await_change(self, seconds: float) -> None:
         with contextlib.suppress(queue.Empty):
@@ -83,6 +93,8 @@ class Backlog:
     def _append(self, parts: Parts, size: int) -> list[Outlet]:
         """Return the outlets that no thread is serving."""
         with self.lock:
+            if self.closing:
+                raise failure("closed")
             whole = self._whole()
             idle = [outlet for outlet in whole if not outlet.pump]
             if self._messages or len(idle) < len(whole):  # a pump may get to it at any time
@@ -156,12 +168,29 @@ class Backlog:
     def _pump(self, outlet: Outlet, token: object) -> None:
         try:
             while message := self._next(outlet, token):
+                progress = outlet.end._progress()
                 while not self._offer(outlet, message.parts, _PUMP_SECONDS):
-                    if isinstance(outlet, RingOutlet):
+                    before, progress = progress, outlet.end._progress()
+                    if isinstance(outlet, RingOutlet) and progress == before:
                         outlet.look_for_hang_ups()
+                        if self._take_detour(outlet, message):
+                            break
         except Exception as error:
             self._cut_off(outlet, error)
             self._next(outlet, token)
+
+    def _take_detour(self, ring: RingOutlet, message: _Message) -> bool:
+        """One reader may wait for this message while another waits for that reader."""
+        parts = (*message.parts, message.number.to_bytes(NUMBER_BYTES, "little"))
+        with self.lock:
+            if not ring.end._detour():
+                return False
+            for outlet in ring.detours:
+                if outlet not in self._detours:
+                    self._detours[outlet] = Backlog(lambda _: None)  # the ring tells of a loss
+                    self._detours[outlet].open([outlet])
+                self._detours[outlet].add(parts, message.end - message.start, Deadline(0))
+            return True
 
     def _next(self, outlet: Outlet, token: object) -> _Message | None:
         with self.lock:

@@ -15,6 +15,7 @@ class Handle:
     """
 
     local_reader_ranks: list[int]
+    remote_subscribe_addr: str | None  # as in vLLM, None if every reader is local
     _address: str
     _authkey: bytes = field(repr=False)
     _ring_bytes: int

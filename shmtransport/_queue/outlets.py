@@ -2,13 +2,13 @@
 
 import abc
 import logging
-import select
-import socket
 
 from shmtransport import _native
-from shmtransport._errors import TransportError
+from shmtransport._errors import PeerDiedError, TransportError
 from shmtransport._options import DEFAULT_MAX_MESSAGE_BYTES
 from shmtransport._queue.failures import QueuePipe, failure
+
+NUMBER_BYTES = 8  # a message that takes a detour ends with its number
 
 _log = logging.getLogger("shmtransport")
 
@@ -28,8 +28,8 @@ class Outlet(abc.ABC):
         """The error for a reader that is gone."""
 
     @abc.abstractmethod
-    def holding(self, most_unread: int) -> list[str]:
-        """The readers that are known to have more than that many sent messages to take."""
+    def lacking(self, number: int) -> list[str]:
+        """The readers that are known not to have taken the message with that number."""
 
     @abc.abstractmethod
     def close(self, timeout: float, *, goodbye: bool) -> None:
@@ -44,23 +44,24 @@ class _Fanout(_native.Fanout):
 
 
 class RingOutlet(Outlet):
+    """Each reader's socket is its detour, for when another reader keeps the ring from moving."""
+
     end: _Fanout
 
-    def __init__(self, mapping: _native.Mapping) -> None:
-        self.end = _Fanout(mapping, DEFAULT_MAX_MESSAGE_BYTES)
+    def __init__(self, mapping: _native.Mapping, max_chunks: int) -> None:
+        self.end = _Fanout(mapping, DEFAULT_MAX_MESSAGE_BYTES, max_chunks)
         self._peers = self.end.peers = []
-        self._sockets: list[socket.socket] = []
+        self.detours: list[PipeOutlet] = []
         self._cut_off: Exception | None = None
 
-    def seat(self, side: int, peer: str, sock: socket.socket) -> None:
-        self._peers.append(peer)
-        self._sockets.append(sock)
+    def seat(self, side: int, detour: "PipeOutlet") -> None:
+        self._peers.append(detour.end.peer)
+        self.detours.append(detour)
         self.end._seat(side)
 
     def _survey(self) -> list[tuple[str, str | None, int]]:
-        return [
-            (peer, *found) for peer, found in zip(self._peers, self.end._survey(), strict=False)
-        ]
+        found = self.end._survey()
+        return [(peer, *each) for peer, each in zip(self._peers, found, strict=False)]
 
     def loss(self) -> Exception | None:
         if self._cut_off:
@@ -75,30 +76,24 @@ class RingOutlet(Outlet):
     def look_for_hang_ups(self) -> None:
         """A reader whose socket closed with no mark in the ring may be alive, or not. The ring
         can neither wait for it nor pass over it."""
-        poller = select.poll()
-        for sock in self._sockets:
-            poller.register(sock, select.POLLRDHUP)
-        hung_up = dict(poller.poll(0))
-        for (peer, problem, _), sock in zip(self._survey(), self._sockets, strict=False):
-            if sock.fileno() in hung_up and not problem:
+        hung_up = [isinstance(detour.loss(), PeerDiedError) for detour in self.detours]
+        for (peer, problem, _), has_hung_up in zip(self._survey(), hung_up, strict=False):
+            if has_hung_up and not problem:
                 self._cut_off, self.broken = failure("peer-died", peer), True
         if self._cut_off:
             self.end._abort()
             raise self._cut_off
 
-    def holding(self, most_unread: int) -> list[str]:
-        survey = self._survey()
-        return [peer for peer, problem, unread in survey if unread > most_unread and not problem]
+    def lacking(self, number: int) -> list[str]:
+        return [peer for peer, problem, taken in self._survey() if taken <= number and not problem]
 
     def close(self, timeout: float, *, goodbye: bool) -> None:
-        for peer, problem, unread in [] if self.broken else self._survey():
-            if problem == "peer-died" and unread:
+        for peer, problem, taken in [] if self.broken else self._survey():
+            if problem == "peer-died" and max(taken, 1) < self.sent:
                 _log.warning("%s", failure("unread", peer))
         if goodbye:
             self.end._close(timeout)
         self.end._abort()
-        for sock in self._sockets:
-            sock.close()
 
 
 class PipeOutlet(Outlet):
@@ -116,8 +111,8 @@ class PipeOutlet(Outlet):
             return error
         return None
 
-    def holding(self, most_unread: int) -> list[str]:
-        return [self.end.peer] if most_unread < 0 else []
+    def lacking(self, number: int) -> list[str]:
+        return [self.end.peer] if self.sent <= number else []
 
     def close(self, timeout: float, *, goodbye: bool) -> None:
         try:

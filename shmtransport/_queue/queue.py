@@ -1,21 +1,22 @@
 """`MessageQueue`: the calls of vLLM's class of that name."""
 
 import contextlib
+import functools
 import operator
 import os
 import secrets
 import time
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Sized
 from typing import Any, NoReturn, Self
 
 from shmtransport import _interfaces
 from shmtransport._address import Address, TcpAddress, parse_address
+from shmtransport._exits import at_drop_or_exit
 from shmtransport._objects import load
 from shmtransport._options import Deadline, make_options, whole_number
 from shmtransport._queue import reader
-from shmtransport._queue.failures import QueuePipe, failure
+from shmtransport._queue.failures import failure
 from shmtransport._queue.handle import Handle, Reader
 from shmtransport._queue.process_groups import Ranks
 from shmtransport._queue.writer import Writer
@@ -34,9 +35,7 @@ class MessageQueue:
     """
 
     _writer: Writer | None = None
-    _pipe: QueuePipe | None = None
-    _reading: QueuePipe | None = None  # the same, once the writer has said that all have joined
-    _rank = 0
+    _inlet: reader.Inlet | None = None
     shutting_down = False
 
     def __init__(
@@ -65,16 +64,17 @@ class MessageQueue:
         key = secrets.token_bytes(32)
         options = make_options(transports, key)
         server = _open(_where(address, connect_ip, all_local=n_reader == n_local_reader))
-        self._handle = Handle(ranks, str(server.address), key, ring_bytes)
+        remote_address = str(server.address) if n_reader > n_local_reader else None
+        self.handle = Handle(ranks, remote_address, str(server.address), key, ring_bytes)
         try:
-            self._writer = Writer(server, self._handle, n_reader, max_chunks, options)
+            self._writer = Writer(server, self.handle, n_reader, max_chunks, options)
         except BaseException:
             server.close()
             raise
-        weakref.finalize(self, _close_unattended, self._writer.close)
+        at_drop_or_exit(self, functools.partial(_close_unattended, self._writer.close))
 
     def export_handle(self) -> Handle:
-        return self._handle
+        return self.handle
 
     @classmethod
     def create_from_handle(
@@ -84,8 +84,8 @@ class MessageQueue:
         if not isinstance(handle, Handle):
             raise TypeError(f"handle must come from this library's export_handle, not {handle!r}")
         self = cls.__new__(cls)
-        self._handle, self._rank = handle, operator.index(rank)
-        self._pipe = reader.join(handle, self._rank, transports)
+        self.handle = handle
+        self._inlet = reader.join(handle, operator.index(rank), transports)
         return self
 
     @classmethod
@@ -154,7 +154,7 @@ class MessageQueue:
         local = [each for each, (kernel, _) in places.items() if kernel == here[0]]
         address = str(_where(None, None, all_local=set(places.values()) <= {here}))
         queue = cls(len(places), len(local), local, max_chunk_bytes, max_chunks, address=address)
-        queue._handle._writer_rank = rank
+        queue.handle._writer_rank = rank
         return queue
 
     @property
@@ -163,23 +163,16 @@ class MessageQueue:
 
         A reader knows only of itself.
         """
-        if self._pipe:
-            return [Reader(self._rank, self._pipe.transport, self._pipe.selection)]
+        if self._inlet:
+            return [self._inlet.reader]
         return self._writer.readers if self._writer else []
 
     def wait_until_ready(self, timeout: float | None = _READY_SECONDS) -> None:
         """Wait until every reader has joined."""
         if self._writer:
             self._writer.wait_until_ready(timeout)
-        elif self._pipe and not self._reading:
-            try:
-                if not self._pipe.stats.messages_received:
-                    self._pipe.recv(timeout)
-            except TimeoutError:
-                raise TimeoutError(
-                    f"timed out: {self._pipe.peer} still waits for other readers to join"
-                ) from None
-            self._reading = self._pipe
+        elif self._inlet:
+            self._inlet.wait_until_ready(timeout)
 
     def enqueue(self, obj: object, timeout: float | None = None) -> None:
         """Send to every reader. After a TimeoutError, none of them gets it."""
@@ -189,13 +182,14 @@ class MessageQueue:
 
     def dequeue(self, timeout: float | None = None, indefinite: bool = False) -> Any:
         """Return the next object. One that fails to unpickle is used up, and the queue goes on."""
-        pipe = self._reading
-        if pipe is None:
-            deadline = Deadline(timeout)
-            pipe = self._own_pipe("dequeue")
-            self.wait_until_ready(timeout)
-            timeout = timeout and deadline.left(at_most=timeout)
-        return load(pipe._recv_block(timeout))
+        inlet = self._inlet
+        if inlet and inlet.is_direct:
+            began = timeout and time.monotonic()
+            if message := inlet.pipe._recv_block(timeout):
+                return load(message)
+            inlet.take_detour()
+            timeout = timeout and began and timeout - (time.monotonic() - began)
+        return load(self._own_inlet("dequeue").receive(Deadline(timeout)))
 
     def broadcast_object(self, obj: object = None) -> Any:
         """The writer enqueues `obj` and returns it. A reader dequeues."""
@@ -206,28 +200,20 @@ class MessageQueue:
 
     def readable(self) -> bool:
         """Whether `dequeue` would return, or raise, without waiting."""
-        return self._poll(0)
+        return self._own_inlet("check readability").poll(0)
 
     def spin_until_readable(self, pending: Sized, deadline: float) -> None:
         """Wait for a message, for something in `pending`, or for that `time.monotonic()`."""
         while not pending and (left := deadline - time.monotonic()) > 0:
-            if self._poll(min(left, 0.0001)):
+            if self._own_inlet("check readability").poll(min(left, 0.0001)):
                 return
 
-    def _poll(self, seconds: float) -> bool:
-        pipe = self._own_pipe("check readability")
-        if not (self._reading or pipe.stats.messages_received):
-            if not pipe.poll(seconds):
-                return False
-            self.wait_until_ready(0)
-        return pipe.poll(seconds)
-
-    def _own_pipe(self, action: str) -> QueuePipe:
+    def _own_inlet(self, action: str) -> reader.Inlet:
         if self.shutting_down:
             raise failure("closed")
-        if self._pipe is None:
+        if self._inlet is None:
             raise RuntimeError(f"Only readers can {action}")
-        return self._pipe
+        return self._inlet
 
     def shutdown(self, timeout: float | None = _SHUTDOWN_SECONDS) -> None:
         """Close this end. A call that waits on it raises RuntimeError("cancelled ...").
@@ -237,8 +223,8 @@ class MessageQueue:
         self.shutting_down = True
         if self._writer:
             self._writer.close(timeout)
-        elif self._pipe:
-            reader.leave(self._pipe)
+        elif self._inlet:
+            self._inlet.close()
 
     def __enter__(self) -> Self:
         return self

@@ -8,14 +8,14 @@ from typing import Protocol
 
 from shmtransport._errors import ProtocolError, TransportError
 from shmtransport._exchange import Exchange
-from shmtransport._handshake import Role, admit, expect
+from shmtransport._handshake import Agreement, Role, admit, expect
 from shmtransport._negotiation import choose
 from shmtransport._options import Options
 from shmtransport._queue.failures import QueuePipe, failure
 from shmtransport._queue.handle import Handle, Reader, plan_of, side_of
 from shmtransport._queue.outlets import Outlet, PipeOutlet, RingOutlet
-from shmtransport._selection import UnavailableError
-from shmtransport._sockets import standing_of, take_over
+from shmtransport._selection import Attempt, Selection, UnavailableError
+from shmtransport._sockets import standing_of
 from shmtransport._transports import CANDIDATES, Candidates, offers
 from shmtransport._transports.base import Link, Meeting
 from shmtransport._transports.common import Commons
@@ -30,7 +30,14 @@ def candidates_for(share: Callable[[Meeting, str], Awaitable[Link]] | None) -> C
     return CANDIDATES | dict.fromkeys((offers.MEMFD, offers.POSIX), not_local)
 
 
+def detour_on(sock: socket.socket, agreement: Agreement) -> QueuePipe:
+    attempt = Attempt("uds" if sock.family == socket.AF_UNIX else "tcp", True, "a detour")
+    return QueuePipe(Link(Exchange(sock), attempt.reason), Selection([attempt]), agreement)
+
+
 class Owner(Protocol):
+    max_chunks: int
+
     def all_seated(self) -> None: ...
     def fail(self, error: Exception) -> None: ...
 
@@ -44,6 +51,7 @@ class Seating:
         self._commons = Commons(plan_of(handle))
         self._rings: dict[str, RingOutlet] = {}
         self._claims: list[int] = []
+        self._trouble = ""
         self.readers: list[Reader] = []
         self.outlets: list[Outlet] = []
 
@@ -68,22 +76,32 @@ class Seating:
             try:
                 await self._seat(rank, exchange, cleanup)
             except (ConnectionError, GeneratorExit):
-                self._owner.fail(failure("peer-died", f"rank {rank}, while it joined,"))
+                self._give_up(failure("peer-died", f"rank {rank}, while it joined,"))
                 raise
             except (TransportError, OSError, MemoryError) as error:
                 error.add_note(f"This kept rank {rank} from joining the queue.")
-                self._owner.fail(error)
+                self._give_up(error)
                 return
         if len(self.readers) == self._count:
             self._commons.close()
             self._owner.all_seated()
 
+    def _give_up(self, error: Exception) -> None:
+        """The queue can never be whole, so nobody should wait for that."""
+        self._owner.fail(error)
+        self._trouble = " ".join(f"another reader could not join: {error}".split())[:1000]
+        for outlet in self.outlets:
+            outlet.broken = True
+            outlet.end._abort()
+
     def _objection(self, rank: int) -> str:
-        if len(self._claims) == self._count:
-            return f"rank {rank} cannot join: the queue has all its {self._count} readers"
-        if side_of(self._handle, rank) and rank in self._claims:
+        local = self._handle.local_reader_ranks
+        remote_seats = self._count - len(local) - sum(each not in local for each in self._claims)
+        if rank in local and rank in self._claims:
             return f"rank {rank} has already joined the queue"
-        return ""
+        if rank not in local and not remote_seats:
+            return f"rank {rank} is not in local_reader_ranks, and no other reader is expected"
+        return self._trouble
 
     async def _seat(self, rank: int, exchange: Exchange, cleanup: contextlib.ExitStack) -> None:
         side = side_of(self._handle, rank)
@@ -91,15 +109,18 @@ class Seating:
         link, selection, agreement = await choose(
             exchange, Role.LISTENER, self._options, cleanup, candidates
         )
-        peer, transport = f"rank {rank} ({agreement.peer})", selection[-1].transport
+        agreement = dataclasses.replace(agreement, peer=f"rank {rank} ({agreement.peer})")
+        transport = selection[-1].transport
+        if self._trouble:
+            raise ProtocolError(self._trouble)
         if side and link.ring_bytes:
             if transport not in self._rings:
-                self._rings[transport] = RingOutlet(self._commons.mappings[transport])
+                mapping = self._commons.mappings[transport]
+                self._rings[transport] = RingOutlet(mapping, self._owner.max_chunks)
                 self.outlets.insert(0, self._rings[transport])  # the quickest are served first
-            self._rings[transport].seat(side, peer, take_over(link.exchange.sock))
+            self._rings[transport].seat(side, PipeOutlet(detour_on(link.exchange.sock, agreement)))
         else:
-            pipe = QueuePipe(link, selection, dataclasses.replace(agreement, peer=peer))
-            self.outlets.append(PipeOutlet(pipe))
+            self.outlets.append(PipeOutlet(QueuePipe(link, selection, agreement)))
         self.readers.append(Reader(rank, transport, selection))
 
     def unclaimed(self) -> int:

@@ -2,8 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import os
+import sys
 import threading
+from collections.abc import Callable
 
 from shmtransport._errors import MessageTooLargeError, TransportError
 from shmtransport._native import Enqueuer
@@ -29,12 +32,15 @@ class Writer(Enqueuer):
         self, server: ServerSocket, handle: Handle, count: int, max_chunks: int, options: Options
     ) -> None:
         self._owner = os.getpid()
-        self._max_chunks = max_chunks
+        self.max_chunks = max_chunks
         self._most_unread = max_chunks - 1  # before one more
         self._packer = packer = Packer()
         super().__init__(packer.pickler, packer.stream, packer.buffers, self._most_unread)
         self._failure: Exception | None = None
-        self._ready = self._closing = False
+        self._ready = False
+        self._closed = threading.RLock()
+        self._delivering: int | None = None  # the thread
+        self._after_delivering: Callable[[], None] | None = None
         self._backlog = Backlog(self.fail)
         self._seating = Seating(handle, count, options, self)
         self._reception_closed = threading.Lock()
@@ -65,7 +71,7 @@ class Writer(Enqueuer):
     def _check(self) -> None:
         if os.getpid() != self._owner:
             raise failure("forked")
-        if self._closing:
+        if self._backlog.closing:
             raise failure("closed")
         for outlet in () if self._failure else tuple(self._seating.outlets):
             if error := outlet.loss():
@@ -89,7 +95,17 @@ class Writer(Enqueuer):
         raise failure("busy-sending")
 
     def _deliver(self, timeout: float | None) -> None:
-        deadline, ring = Deadline(timeout), self._sole_ring
+        try:
+            self._delivering = threading.get_ident()
+            self._deliver_by(Deadline(timeout))
+        finally:
+            self._delivering = None
+            close, self._after_delivering = self._after_delivering, None
+            if close:
+                close()
+
+    def _deliver_by(self, deadline: Deadline) -> None:
+        ring = self._sole_ring
         seconds = deadline.left(at_most=_RING_WAIT_SECONDS)
         if ring and ring._await_readers(self._most_unread, seconds) and self._try_again():
             return
@@ -103,7 +119,9 @@ class Writer(Enqueuer):
         self._sole_ring = None
         self._backlog.add(parts, size, deadline)
         match self._seating.outlets:
-            case [RingOutlet() as outlet] if not (self._backlog or self._failure or self._closing):
+            case [RingOutlet() as outlet] if not (
+                self._backlog or self._failure or self._backlog.closing
+            ):
                 self._sole_ring = outlet.end
 
     def _await_room(self, size: int, deadline: Deadline) -> None:
@@ -113,7 +131,7 @@ class Writer(Enqueuer):
                 return
             if deadline.passed:
                 raise TimeoutError(f"timed out, and the message was not enqueued: {slow}")
-            if self._backlog:
+            if self._backlog.size() or self._backlog:
                 self._pause(deadline)
                 continue
             for outlet in self._seating.outlets:
@@ -129,42 +147,64 @@ class Writer(Enqueuer):
         backlog = self._backlog
         with backlog.lock:
             too_large = backlog.size() > max(MOST_BACKLOG_BYTES - size, 0)
+            newest = backlog.newest()
+            needed = newest - self._most_unread
             if not self._ready:
-                full = too_large or backlog.waiting() > self._most_unread
+                full = too_large or needed > 0
                 return f"{self._seating.missing()} have not joined" if full else ""
-            slow: list[str] = []
-            for outlet in self._seating.outlets:
-                waiting = backlog.waiting(outlet)
-                most_unread = 0 if too_large and waiting else self._most_unread
-                slow += outlet.holding(most_unread - waiting) if not outlet.broken else ()
-        limit = f"{MOST_BACKLOG_BYTES} bytes" if too_large else f"max_chunks={self._max_chunks}"
+            whole = [outlet for outlet in self._seating.outlets if not outlet.broken]
+            slow = _lacking(whole, needed) if needed > 0 else []
+            if too_large:
+                slow = _lacking(backlog.owed(), sys.maxsize)
+        limit = f"{MOST_BACKLOG_BYTES} bytes" if too_large else f"max_chunks={self.max_chunks}"
         return f"{' and '.join(slow)} fell behind by {limit}" if slow else ""
 
     def close(self, timeout: float | None) -> None:
-        if os.getpid() != self._owner or self._closing:
+        if os.getpid() != self._owner:
+            return
+        if self._delivering == threading.get_ident():  # a signal's handler, in mid-message
+            self._backlog.closing, self._sole_ring = True, None
+            self._after_delivering = functools.partial(self.close, timeout)
             return
         deadline = Deadline(timeout)
-        self._closing, self._sole_ring = True, None
-        with contextlib.ExitStack() as finally_:
+        with self._closed, contextlib.ExitStack() as finally_:
+            with self._backlog.lock:
+                self._backlog.closing, self._sole_ring = True, None
             finally_.callback(self._close_outlets, deadline)
             finally_.callback(self._stop_listening)
-            while self._backlog.waiting() and (self._ready or not self._failure):
+            while owed := self._owed():
                 if deadline.passed:
-                    raise TimeoutError(f"timed out, and messages are lost: {self._owed()}")
+                    raise TimeoutError(f"timed out, and messages are lost: {owed}")
                 self._pause(deadline)
 
     def _owed(self) -> str:
         if not self._ready:
-            return f"{self._seating.missing()} have not joined"
-        outlets = [each for each in self._seating.outlets if self._backlog.waiting(each)]
-        slow = [peer for each in outlets if not each.broken for peer in each.holding(-1)]
-        return f"{' and '.join(slow)} did not take what waited in the writer's memory"
+            waits = self._backlog.newest() and not self._failure
+            return f"{self._seating.missing()} have not joined" if waits else ""
+        if outlets := self._backlog.owed():
+            slow = " and ".join(_lacking(outlets, sys.maxsize)) or "its readers"
+            return f"{slow} did not take what waited in the writer's memory"
+        return ""
 
     def _close_outlets(self, deadline: Deadline) -> None:
-        def close(outlet: Outlet) -> None:
-            seconds = deadline.left(at_most=threading.TIMEOUT_MAX)
-            outlet.close(seconds, goodbye=not self._backlog.waiting(outlet))
+        outlets, owed = list(self._seating.outlets), self._backlog.owed()
+        if not self._ready and self._backlog.newest():
+            owed = outlets
+        self.fail(failure("closed"))
+        rings = [outlet for outlet in outlets if isinstance(outlet, RingOutlet)]
 
-        with contextlib.ExitStack() as each:
-            for outlet in self._seating.outlets:
-                each.callback(close, outlet)
+        def close(outlet: Outlet) -> None:
+            try:
+                seconds = deadline.left(at_most=threading.TIMEOUT_MAX)
+                outlet.close(seconds, goodbye=outlet not in owed)
+            finally:
+                outlet.broken = True
+
+        # A ring goes before its detours, or its readers would take their end for a death.
+        with contextlib.ExitStack() as in_reverse:
+            for outlet in [*(detour for ring in rings for detour in ring.detours), *outlets]:
+                in_reverse.callback(close, outlet)
+
+
+def _lacking(outlets: list[Outlet], number: int) -> list[str]:
+    return list(dict.fromkeys(peer for outlet in outlets for peer in outlet.lacking(number)))

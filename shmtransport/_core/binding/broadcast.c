@@ -6,15 +6,18 @@
 static int fanout_init(Endpoint *self, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
     Mapping *mapping;
-    unsigned long long limit;
-    if (!PyArg_ParseTuple(arguments, "O!K", mapping_type, &mapping, &limit)) return -1;
+    unsigned long long limit, detours;
+    if (!PyArg_ParseTuple(arguments, "O!KK", mapping_type, &mapping, &limit, &detours)) return -1;
     if (self->channel || !mapping->segment.base || !mapping->sides || mapping->side) {
         PyErr_SetString(PyExc_TypeError, "a fanout needs a new mapping of side 0");
         return -1;
     }
-    if ((self->channel = shmt_fanout_open(&mapping->segment, mapping->sides, limit))) return 0;
-    PyErr_NoMemory();
-    return -1;
+    if (!(self->channel = shmt_fanout_open(&mapping->segment, mapping->sides, limit))) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    shmt_fanout_reserve(self->channel, detours);
+    return 0;
 }
 
 static PyObject *fanout_seat(Endpoint *self, PyObject *arguments) {
@@ -65,16 +68,26 @@ static PyObject *fanout_survey(Endpoint *self, PyObject *unused) {
     for (unsigned seat = 0;
          found && is_open(self) && shmt_fanout_survey(self->channel, seat, &status, &unread);
          seat++) {
-        PyObject *entry = Py_BuildValue("zK", problem_of(status), (unsigned long long)unread);
+        unsigned long long taken = shmt_fanout_taken(self->channel, seat);
+        PyObject *entry = Py_BuildValue("zK", problem_of(status), taken);
         if (!entry || PyList_Append(found, entry)) Py_CLEAR(found);
         Py_XDECREF(entry);
     }
     return found;
 }
 
+static PyObject *fanout_detour(Endpoint *self, PyObject *unused) {
+    (void)unused;
+    if (check_open(self) || (self->sending && fail(self, "busy-sending", 0))) return NULL;
+    bool marked = shmt_fanout_detour(self->channel);
+    self->messages_sent += marked;
+    return PyBool_FromLong(marked);
+}
+
 static PyMethodDef methods[] = {
     METHOD("_seat", fanout_seat, METH_VARARGS, NULL),
     METHOD("_await_readers", fanout_await_readers, METH_VARARGS, NULL),
+    METHOD("_detour", fanout_detour, METH_NOARGS, NULL),
     METHOD("_survey", fanout_survey, METH_NOARGS, NULL),
     /* It has nothing to receive, so it takes only these from an endpoint. */
     METHOD("_offer", endpoint_offer, FAST, NULL),

@@ -56,6 +56,7 @@ static int forget(Enqueuer *self) {
 
 static PyObject *enqueuer_enqueue(Enqueuer *self, PyObject *const *arguments, Py_ssize_t count) {
     if (count != 2 || !self->dump) return PyErr_Format(PyExc_TypeError, "bad use of an enqueuer");
+    if (parse_timeout(arguments[1], &(Deadline){0})) return NULL;
     if (self->busy) return PyObject_CallMethod((PyObject *)self, "_refuse", NULL);
     self->busy = true;
     PyObject *result = PyObject_CallFunctionObjArgs(self->dump, arguments[0], NULL);

@@ -338,7 +338,20 @@ static PyMethodDef methods[] = {
     {0},
 };
 
+static int workspace_set_timeout(Workspace *self, PyObject *timeout, void *unused) {
+    (void)unused;
+    Deadline deadline;
+    if (parse_timeout(timeout, &deadline)) return -1;
+    if (self->busy) {
+        refuse(self, "busy");
+        return -1;
+    }
+    if (self->core) self->core->options.timeout = deadline.span;
+    return 0;
+}
+
 static PyGetSetDef properties[] = {{.name = "bytes_moved", .get = (getter)workspace_bytes_moved},
+                                   {.name = "timeout", .set = (setter)workspace_set_timeout},
                                    {0}};
 
 PyType_Spec workspace_spec = {

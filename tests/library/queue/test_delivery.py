@@ -84,14 +84,14 @@ def test_a_large_message_waits_for_its_readers_as_it_was_when_enqueued():
             writer.enqueue(array, PATIENCE)
             array += 1
         writer.enqueue("last", PATIENCE)
-        for reader in sorted(readers[2:], key=id):
-            assert [reader.dequeue(PATIENCE)[-1] - len(array) for _ in range(3)] == [-1, 0, 1]
+        for reader in readers:  # one at a time, so those at a ring need their detours
+            for number in range(3):
+                received = reader.dequeue(PATIENCE)
+                assert np.array_equal(received, array - 3 + number)
+                assert received.flags.writeable
             assert reader.dequeue(PATIENCE) == "last"
-        with in_thread(lambda: [readers[0].dequeue(PATIENCE) for _ in range(4)]) as first:
-            second = [readers[1].dequeue(PATIENCE) for _ in range(4)]
-            for received in (first.result(), second):
-                assert np.array_equal(received[0], array - 3)
-                assert received[0].flags.writeable
+        writer.enqueue("back on the ring", PATIENCE)
+        assert {reader.dequeue(PATIENCE) for reader in readers} == {"back on the ring"}
 
 
 def test_a_stream_through_a_tiny_ring():
@@ -134,13 +134,27 @@ def test_the_writers_own_memory_has_a_limit(transport, monkeypatch):
         assert len(reader.dequeue(PATIENCE)) == 3 * len(CLOG)
 
 
-def test_a_dequeue_that_times_out_in_mid_message_loses_nothing():
-    with formed(["shm-memfd"] * 2, **TINY) as (writer, (early, late)):
-        writer.enqueue(bytes(range(256)) * 1000)
-        with pytest.raises(TimeoutError):
-            early.dequeue(0.05)
-        with in_thread(late.dequeue, PATIENCE) as other:
-            assert early.dequeue(PATIENCE) == other.result() == bytes(range(256)) * 1000
+def test_dequeues_that_time_out_in_mid_message_lose_nothing():
+    message = bytes(range(256)) * 20_000
+    with formed(["shm-memfd"] * 2, **TINY) as (writer, readers):
+        writer.enqueue(message)
+        for reader in readers:
+            received, timeouts = None, 0
+            while received is None:
+                try:
+                    received = reader.dequeue(0)
+                except TimeoutError:
+                    timeouts += 1
+                    time.sleep(0.001)
+            assert received == message
+            assert timeouts
+
+
+def test_a_message_that_was_taken_never_counts_as_unread():
+    with formed(["shm-memfd"], max_chunk_bytes=4096, max_chunks=1) as (writer, (reader,)):
+        for _ in range(200):
+            writer.enqueue(bytes(20_000), 0)
+            assert len(reader.dequeue(PATIENCE)) == 20_000
 
 
 class Unloadable:

@@ -112,6 +112,49 @@ def test_a_writer_that_exits_first_hands_over_what_waits(transport):
         assert writer.wait(PATIENCE) == 0
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "kept.append(queue)",
+        "signal.setitimer(signal.ITIMER_REAL, 0.001); queue.enqueue(message)",
+        "queue.cycle = queue; del queue; _threads.Thread(gc.collect).join()",
+    ],
+    ids=["a forked process ends", "a handler shuts down", "a background thread collects it"],
+)
+def test_what_waits_is_handed_over_however_the_writer_ends(ending):
+    output = run(f"""
+        import gc, multiprocessing
+        from shmtransport import _threads
+        kept, message = [], bytearray(40 << 20)
+
+        def write(far):
+            gc.disable()
+            queue = shmtransport.MessageQueue(1, 1, max_chunks=3)
+            shut_down = queue._writer.close
+            signal.signal(signal.SIGALRM, lambda *_: shut_down(20))
+            far.send(queue.export_handle())
+            queue.wait_until_ready()
+            queue.enqueue(message)
+            far.send("enqueued")
+            try:
+                {ending}
+            except shmtransport.ClosedError:
+                pass
+
+        near, far = multiprocessing.Pipe()
+        multiprocessing.get_context("fork").Process(target=write, args=(far,)).start()
+        reader = shmtransport.MessageQueue.create_from_handle(near.recv(), 0)
+        near.recv()
+        time.sleep(0.2)
+        try:
+            while True:
+                print(reader.dequeue(10) == message)
+        except shmtransport.PeerClosedError:
+            print("closed")
+    """)
+    assert output.split() in (["True", "closed"], ["True", "True", "closed"])
+
+
 def test_a_shutdown_that_loses_messages_says_so_at_both_ends(transport):
     with formed([transport, "uds"]) as (writer, (slow, quick)):
         writer.enqueue(CLOG)

@@ -107,20 +107,25 @@ def test_a_wrong_key_a_repeated_rank_and_one_too_many_are_refused():
         readers = [stack.enter_context(join(writer, 0))]
         with pytest.raises(shmtransport.ProtocolError, match="rank 0 has already joined"):
             join(writer, 0)
+        with pytest.raises(shmtransport.ProtocolError, match="rank 7 is not in local_reader_ranks"):
+            join(writer, 7)
         readers.append(stack.enter_context(join(writer, 1)))
         writer.enqueue("undisturbed")
         assert [reader.dequeue(PATIENCE) for reader in readers] == ["undisturbed"] * 2
-        with pytest.raises(shmtransport.TransportError, match=r"all its (2 )?readers"):
-            join(writer, 2)
         assert repr(forged).count("guess") == 0
 
 
-def test_a_reader_with_no_transport_fails_the_writer_too():
-    with MessageQueue(1, 1, transports=["shm-memfd"]) as writer:
+def test_a_reader_with_no_transport_leaves_nobody_waiting():
+    with MessageQueue(3, 3, transports=["shm-memfd"]) as writer, join(writer, 1) as early:
+        assert writer.export_handle().remote_subscribe_addr is None
         with pytest.raises(shmtransport.NoTransportError):
             join(writer, 0, transports=["uds"])
         with pytest.raises(shmtransport.NoTransportError, match="rank 0"):
             writer.wait_until_ready(PATIENCE)
+        with pytest.raises(shmtransport.PeerDiedError):
+            early.wait_until_ready(PATIENCE)
+        with pytest.raises(shmtransport.ProtocolError, match="another reader could not join"):
+            join(writer, 2)
 
 
 @pytest.mark.parametrize(
