@@ -13,7 +13,7 @@ from shmtransport._transports.base import Link
 _CLOSE_SECONDS = 30.0
 _HASTY_CLOSE_SECONDS = 1.0
 
-_FAILURES: dict[str, tuple[type[Exception], str]] = {
+FAILURES: dict[str, tuple[type[Exception], str]] = {
     "peer-closed": (_errors.PeerClosedError, "{peer} closed the pipe"),
     "peer-died": (_errors.PeerDiedError, "{peer} died, or was cut off, without closing the pipe"),
     "peer-silent": (
@@ -132,7 +132,7 @@ class Pipe(_native.Endpoint):
         if problem == "buffer-too-small":
             message = f"the next message needs a buffer of {amount} bytes"
             return _errors.BufferTooSmallError(message, amount)
-        kind, template = _FAILURES[problem]
+        kind, template = FAILURES[problem]
         peer = f"{self._agreement.peer} ({self.transport})"
         return kind(
             template.format(peer=peer, amount=amount, limit=self._agreement.max_message_bytes)

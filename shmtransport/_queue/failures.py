@@ -1,21 +1,16 @@
 """A queue's errors in words."""
 
-from shmtransport import _errors, _native
-from shmtransport._pipe import Pipe
+from shmtransport import _errors
+from shmtransport._pipe import FAILURES, Pipe
 
 
 class CancelledError(_errors.ClosedError, RuntimeError):
     """vLLM's callers catch RuntimeError."""
 
 
-_FAILURES: dict[str, tuple[type[Exception], str]] = {
+_FAILURES = FAILURES | {
     "peer-closed": (_errors.PeerClosedError, "{peer} shut the queue down"),
     "peer-died": (_errors.PeerDiedError, "{peer} died, or was cut off from the queue"),
-    "peer-silent": (
-        _errors.PeerDiedError,
-        f"the host of {{peer}} has not answered for {_native.SILENCE_SECONDS} s",
-    ),
-    "unread": (_errors.PeerDiedError, "{peer} died before it had received every message"),
     "corrupt": (
         _errors.ProtocolError,
         "the queue with {peer} is corrupt: something else wrote to its memory or its socket",
@@ -27,8 +22,6 @@ _FAILURES: dict[str, tuple[type[Exception], str]] = {
     ),
     "busy-sending": (_errors.BusyError, "another call is enqueuing on this queue"),
     "busy-receiving": (_errors.BusyError, "another call is dequeuing from this queue"),
-    "receive-timeout": (TimeoutError, "timed out: no whole message came from {peer}"),
-    "close-timeout": (TimeoutError, "timed out: {peer} has not taken every message"),
 }
 
 

@@ -1,10 +1,10 @@
 """What users hold."""
 
-import weakref
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import NoReturn, Self
 
+from shmtransport._exits import at_drop_or_exit
 from shmtransport._selection import Selection
 from shmtransport._store.arguments import Data, to_seconds
 from shmtransport._store.client import Client, store_options
@@ -39,7 +39,7 @@ class Store:
             options,
             wait_for_workers=wait_for_workers,
         )
-        self._finalizer = weakref.finalize(self, self._client.close)
+        at_drop_or_exit(self, self._client.close)
 
     @property
     def port(self) -> int:
@@ -87,7 +87,7 @@ class Store:
 
     def close(self) -> None:
         """A master first delivers the answers that it owes. The keys go with it."""
-        self._finalizer()
+        self._client.close()
 
     def __enter__(self) -> Self:
         return self

@@ -115,3 +115,8 @@ def test_import_loads_nothing_heavy():
     assert (
         run("print({'torch', 'numpy', 'shmharness', 'tenacity'} & set(sys.modules))") == "set()\n"
     )
+
+
+def test_a_tensor_with_no_memory_raises_as_pickle_does():
+    with pytest.raises(RuntimeError):
+        _objects.dump(torch._efficientzerotensor(3))

@@ -1,11 +1,10 @@
 """Our store beside libuv TCPStore: one client process, and a master in another."""
 
-import contextlib
-import importlib.util
 import multiprocessing
 import statistics
 from collections.abc import Callable, Sequence
 
+from shmharness.bench import ranks
 from shmharness.bench.cases import OURS, Case
 from shmharness.bench.measured import Figures, Measured, in_turn
 from shmharness.errors import CannotRunError
@@ -21,15 +20,12 @@ PREFIXED_GETS = Case("gets behind PrefixStore", "rate", 64, 200, {}, contenders=
 CASES = (SETS, GETS, PAIRS, PREFIXED_GETS)
 
 _IDLE_TARGET_PERCENT = 1.0
-_MEASUREMENT_TIMEOUT = 120
-_ENDS = "shmharness.bench.store_ends"  # by name, so that this process never loads torch
 
 
 def run(
     cases: Sequence[Case], rounds: int, seconds: float, on_progress: Callable[[str], None]
 ) -> Figures:
-    if not importlib.util.find_spec("torch"):
-        raise CannotRunError("this benchmark needs the extra: pip install 'shmtransport[torch]'")
+    ranks.need_torch()
     taken: dict[str, list[list[float]]] = {name: [] for name in CONTENDERS}
     for number in range(rounds):
         for name in in_turn(CONTENDERS, number):
@@ -45,26 +41,10 @@ def run(
 
 def _measure(contender: str, cases: Sequence[Case], seconds: float) -> list[float]:
     """Return the seconds for an operation in each case, and then the master's idle percentage."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([_ENDS])
-    reader, writer = context.Pipe(duplex=False)
-    masters_end, clients_end = context.Pipe()
-    with contextlib.ExitStack() as running:
-        with writer, masters_end, clients_end:
-            for arguments in (
-                ("serve", contender, masters_end, seconds),
-                ("use", contender, clients_end, cases, seconds, writer),
-            ):
-                process = context.Process(target=_play, args=arguments)
-                process.start()
-                running.callback(process.join)
-                running.callback(process.kill)
-        with reader, contextlib.suppress(EOFError):
-            if reader.poll(_MEASUREMENT_TIMEOUT + 2 * len(cases) * seconds):
-                figures: list[float] = reader.recv()
-                return figures
+    from shmharness.bench import store_ends
+
+    timeout = ranks.TIMEOUT + 2 * len(cases) * seconds
+    ends = multiprocessing.Pipe()
+    if figures := ranks.launch(2, timeout, store_ends.main, ends, contender, cases, seconds):
+        return figures
     raise CannotRunError(f"{contender} did not finish")
-
-
-def _play(part: str, *arguments: object) -> None:
-    getattr(importlib.import_module(_ENDS), part)(*arguments)

@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed
 
 from shmharness.bench.cases import OURS, Case
+from shmharness.bench.ranks import Rank
 from shmharness.bench.store import PAIRS, PREFIXED_GETS, SETS, TCP_NAGLE, TCP_STORE
 from shmtransport.pytorch import Store
 
@@ -20,7 +21,21 @@ _HOST = "127.0.0.1"
 _LEAST_BATCHES = 4  # the first one warms up, and is not counted
 
 
-def serve(contender: str, client: Connection, seconds: float) -> None:
+def main(
+    me: Rank,
+    ends: tuple[Connection, Connection],
+    contender: str,
+    cases: Sequence[Case],
+    seconds: float,
+) -> list[float]:
+    """Rank 0 is the client."""
+    if me.rank:
+        _serve(contender, ends[1], seconds)
+        return []
+    return _use(contender, ends[0], cases, seconds)
+
+
+def _serve(contender: str, client: Connection, seconds: float) -> None:
     store = _open(contender, 0, is_master=True)
     client.send(store.port)
     client.recv()  # it has connected
@@ -33,9 +48,7 @@ def serve(contender: str, client: Connection, seconds: float) -> None:
     client.send(100 * (time.process_time() - before) / (time.perf_counter() - started))
 
 
-def use(
-    contender: str, master: Connection, cases: Sequence[Case], seconds: float, results: Connection
-) -> None:
+def _use(contender: str, master: Connection, cases: Sequence[Case], seconds: float) -> list[float]:
     store = _open(contender, master.recv(), is_master=False)
     if contender == TCP_NAGLE:
         _allow_nagle()
@@ -43,7 +56,7 @@ def use(
     master.recv()
     figures = [_time_case(store, case, seconds) for case in cases]
     master.send(None)
-    results.send([*figures, master.recv()])
+    return [*figures, master.recv()]
 
 
 def _open(contender: str, port: int, *, is_master: bool) -> Any:

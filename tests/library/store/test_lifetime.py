@@ -83,6 +83,22 @@ def test_master_delivers_what_it_owes_before_it_exits(transport, size, ending):
         assert client.get("last", PATIENCE) == bytes(size)
 
 
+def test_master_in_a_forked_process_closes_in_good_order():
+    source = """
+        import multiprocessing
+        def serve():
+            global store
+            store = shmtransport.Store("127.0.0.1", 0, None, True)
+            print(store.port)
+            store.get("leave")
+        multiprocessing.get_context("fork").Process(target=serve).start()
+    """
+    with running(source) as process, Store("127.0.0.1", int(process.stdout.readline())) as client:
+        client.set("leave", "")
+        with pytest.raises(shmtransport.PeerClosedError):
+            client.get("never", PATIENCE)
+
+
 def test_dead_master_is_named(transport):
     with running(MASTER + "    os.kill(os.getpid(), 9)", transport) as process:
         port = int(process.stdout.readline())
