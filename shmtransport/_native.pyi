@@ -115,12 +115,11 @@ class Switchboard:
 class Workspace:
     """A subclass words the errors, in `_refusal`, `_failure` and `_mismatch`."""
 
-    timeout: float | None  # it can only be set, and only between calls
+    timeout: float | None
     def __init__(
         self,
         mapping: Mapping,
         sides: tuple[int, ...],
-        timeout: float | None,
         vigil: float,
         threads: int,
         sliced_from: int,

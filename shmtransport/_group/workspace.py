@@ -11,7 +11,7 @@ from shmtransport._transports.common import Plan
 _BYTES_PER_SIDE = 1 << 20
 _VIGIL_SECONDS = 0.01
 _MOST_THREADS = 8
-_SLICED_FROM_BYTES = 16 << 10
+_SLICED_FROM_BYTES = 4 << 10
 # Private: the benchmark sets it, on every rank alike, to time one algorithm against the other.
 _SLICED_FROM_VARIABLE = "_SHMTRANSPORT_SLICED_FROM"
 
@@ -40,11 +40,11 @@ class Workspace(_native.Workspace):
         super().__init__(
             mapping,
             tuple(side for side, _ in members),
-            timeout,
             _VIGIL_SECONDS if eager else 0.0,
             int(min(max(cpus, 1), _MOST_THREADS)),
             int(os.environ.get(_SLICED_FROM_VARIABLE, _SLICED_FROM_BYTES)),
         )
+        self.timeout = timeout
 
     def _refusal(self, problem: str) -> Exception:
         return workspace_errors.refusal(problem)

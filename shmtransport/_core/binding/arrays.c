@@ -97,7 +97,8 @@ static void combine_views(shmt_kernel kernel, const Py_buffer *output, PyObject 
         starts[viewed] = views[viewed].buf;
     }
     if (viewed == count) {
-        shmt_operands operands = {output->buf, NULL, starts, count, divisor ? divisor : count};
+        char *target = output->buf;
+        shmt_operands operands = {&target, starts, 1, count, divisor ? divisor : count};
         PyThreadState *thread = output->len > SMALL_MESSAGE_BYTES ? PyEval_SaveThread() : NULL;
         shmt_combine(kernel, &operands, 0, output->len);
         if (thread) PyEval_RestoreThread(thread);

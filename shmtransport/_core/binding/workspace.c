@@ -44,14 +44,12 @@ static int parse_members(PyObject *tuple, const Mapping *mapping, unsigned *side
 static int workspace_init(Workspace *self, PyObject *arguments, PyObject *keywords) {
     (void)keywords;
     Mapping *mapping;
-    PyObject *members, *timeout;
+    PyObject *members;
     double vigil;
     unsigned threads;
     Py_ssize_t sliced_from;
-    Deadline deadline;
-    if (!PyArg_ParseTuple(arguments, "O!O!OdIn", mapping_type, &mapping, &PyTuple_Type, &members,
-                          &timeout, &vigil, &threads, &sliced_from) ||
-        parse_timeout(timeout, &deadline))
+    if (!PyArg_ParseTuple(arguments, "O!O!dIn", mapping_type, &mapping, &PyTuple_Type, &members,
+                          &vigil, &threads, &sliced_from))
         return -1;
     if (self->core || self->closed || !mapping->segment.base || !mapping->sides ||
         shmt_segment_is_inherited(&mapping->segment)) {
@@ -66,8 +64,7 @@ static int workspace_init(Workspace *self, PyObject *arguments, PyObject *keywor
     unsigned sides[count];
     int me = parse_members(members, mapping, sides);
     if (me < 0) return -1;
-    shmt_workspace_options options = {.timeout = deadline.span,
-                                      .longest_vigil = (int64_t)(vigil * SHMT_SECOND),
+    shmt_workspace_options options = {.longest_vigil = (int64_t)(vigil * SHMT_SECOND),
                                       .threads = threads,
                                       .sliced_from = sliced_from,
                                       .caller = self,
@@ -321,6 +318,20 @@ static PyObject *workspace_bytes_moved(Workspace *self, void *unused) {
     return PyLong_FromUnsignedLongLong(self->core ? self->core->bytes_moved : self->bytes_moved);
 }
 
+static PyObject *workspace_get_timeout(Workspace *self, void *unused) {
+    (void)unused;
+    int64_t span = self->core ? self->core->timeout : -1;
+    return span < 0 ? Py_NewRef(Py_None) : PyFloat_FromDouble((double)span / SHMT_SECOND);
+}
+
+static int workspace_set_timeout(Workspace *self, PyObject *seconds, void *unused) {
+    (void)unused;
+    Deadline deadline;
+    if (parse_timeout(seconds, &deadline)) return -1;
+    if (self->core) self->core->timeout = deadline.span;
+    return 0;
+}
+
 static PyObject *workspace_least_bytes(PyObject *unused, PyObject *arguments) {
     (void)unused;
     unsigned members;
@@ -338,21 +349,11 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-static int workspace_set_timeout(Workspace *self, PyObject *timeout, void *unused) {
-    (void)unused;
-    Deadline deadline;
-    if (parse_timeout(timeout, &deadline)) return -1;
-    if (self->busy) {
-        refuse(self, "busy");
-        return -1;
-    }
-    if (self->core) self->core->options.timeout = deadline.span;
-    return 0;
-}
-
-static PyGetSetDef properties[] = {{.name = "bytes_moved", .get = (getter)workspace_bytes_moved},
-                                   {.name = "timeout", .set = (setter)workspace_set_timeout},
-                                   {0}};
+static PyGetSetDef properties[] = {
+    {.name = "bytes_moved", .get = (getter)workspace_bytes_moved},
+    {.name = "timeout", .get = (getter)workspace_get_timeout, .set = (setter)workspace_set_timeout},
+    {0},
+};
 
 PyType_Spec workspace_spec = {
     .name = "shmtransport._native.Workspace",

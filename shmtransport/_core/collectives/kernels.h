@@ -43,9 +43,9 @@ extern const unsigned char shmt_item_bytes[SHMT_DTYPES];
 
 /* Nothing needs to be aligned. An output may be one of the inputs, but not overlap one in part. */
 typedef struct {
-    char *output, *mirror; /* `mirror`, unless NULL, gets the result too */
+    char *const *outputs; /* each gets the result */
     const char *const *inputs;
-    size_t count;
+    size_t output_count, input_count;
     size_t divisor; /* of an average */
 } shmt_operands;
 
@@ -58,6 +58,8 @@ typedef struct {
     bool (*runs_here)(void);
     shmt_kernel kernels[SHMT_DTYPES][SHMT_OPS];
     shmt_converter widen[SHMT_DTYPES], narrow[SHMT_DTYPES]; /* to and from float32 */
+    /* Strictly forwards, unlike memcpy, so that a run of short copies is prefetched as one. */
+    void (*copy)(char *target, const char *source, size_t bytes);
 } shmt_variant;
 
 /* Those of this architecture, the fastest first, and then NULL. */

@@ -3,18 +3,6 @@
 
 #include "steps.h"
 
-typedef struct {
-    shmt_workspace *workspace;
-    shmt_kernel kernel;
-    size_t offset; /* of the payload in a bank */
-    size_t cell;   /* the bytes of one slice that a round takes */
-    size_t turn;
-
-    const shmt_span *slices; /* the inputs, by the member that reduces them */
-    char *output;            /* of this member's slice; NULL if it does not want it */
-    bool shares, gathers;    /* results: its own with the others, and theirs into the slices */
-} reduction;
-
 /* Small messages: each member copies all of its buffer in, and reduces everything. One step. */
 static shmt_outcome reduce_whole(shmt_workspace *self, shmt_span buffer, shmt_kernel kernel,
                                  int root) {
@@ -32,8 +20,9 @@ static shmt_outcome reduce_whole(shmt_workspace *self, shmt_span buffer, shmt_ke
         if (wanted && length) {
             for (unsigned member = 0; member < self->count; member++)
                 inputs[member] = shmt_filled_bank(self, member) + offset;
-            inputs[self->me] = buffer.data + done;
-            shmt_operands operands = {buffer.data + done, NULL, inputs, self->count, self->count};
+            char *own = buffer.data + done;
+            inputs[self->me] = own;
+            shmt_operands operands = {&own, inputs, 1, self->count, self->count};
             shmt_combine(kernel, &operands, 0, length);
         }
         done += length;
@@ -42,83 +31,116 @@ static shmt_outcome reduce_whole(shmt_workspace *self, shmt_span buffer, shmt_ke
     return SHMT_DONE;
 }
 
-/* Large messages: each member reduces one slice. A bank has a cell for each member, which holds
- * input for that member; the owner's cell holds its result. Three rounds are under way at once,
- * so a round costs one step. */
+/* Large messages: each member reduces one slice, a cell of it in each round. A member puts its
+ * input for another into that one's cell of its own bank, and finds the result there two steps
+ * later. A cache line thus changes hands twice in a round, and carries data both times. Three
+ * rounds are under way at once, so a round costs one step. */
+typedef struct {
+    shmt_workspace *workspace;
+    shmt_kernel kernel;
+    const shmt_span *slices; /* the inputs, by the member that reduces them */
+    char *output;            /* for this member's slice; NULL if it does not want it */
+    int receiver;            /* of all the results: a member, SHMT_EVERYONE or NOBODY */
+
+    size_t offset, cell; /* of the first cell in a bank, and the size of each */
+    size_t stride;       /* how far a thread gets with one round before it turns to the next */
+    size_t turn;
+} reduction;
+
+#define NOBODY (-2)
+/* Memory serves several streams at once faster than one after the other. */
+#define STRIDE_PER_MEMBER 256
+
+static bool gets_results(const reduction *work, unsigned member) {
+    return work->receiver == SHMT_EVERYONE || work->receiver == (int)member;
+}
 
 static char *cell_in(const reduction *work, char *bank, unsigned member) {
     return bank + work->offset + member * work->cell;
 }
 
-/* Of the cell's bytes from `start` to `end`, how many the member's slice has in that round. */
-static size_t share_of(const reduction *work, unsigned member, size_t round, size_t start,
-                       size_t end) {
-    return shmt_within(work->slices[member].length, round * work->cell + start, end - start);
+/* The member's slice in the round that began so many turns ago. */
+static shmt_span piece_of(const reduction *work, unsigned member, size_t turns_ago) {
+    shmt_span slice = work->slices[member];
+    size_t start = (work->turn - turns_ago) * work->cell;
+    if (work->turn < turns_ago || start >= slice.length) return (shmt_span){0};
+    return (shmt_span){slice.data + start, shmt_least(slice.length - start, work->cell)};
 }
 
-static void copy_in(const reduction *work, size_t round, size_t start, size_t end) {
+typedef struct {
+    char *target, *source;
+    size_t length;
+} move;
+
+/* Each result leaves its cell just before the next input takes its place. */
+static unsigned list_moves(const reduction *work, move *moves) {
     shmt_workspace *self = work->workspace;
+    unsigned count = 0;
     for (unsigned member = 0; member < self->count; member++) {
-        size_t length = share_of(work, member, round, start, end);
-        if (member != self->me && length)
-            memcpy(cell_in(work, shmt_bank_to_fill(self), member) + start,
-                   work->slices[member].data + round * work->cell + start, length);
+        if (member == self->me) continue;
+        char *cell = cell_in(work, shmt_bank_to_fill(self), member);
+        shmt_span done = piece_of(work, member, 2), next = piece_of(work, member, 0);
+        if (done.length && gets_results(work, self->me))
+            moves[count++] = (move){done.data, cell, done.length};
+        if (next.length) moves[count++] = (move){cell, next.data, next.length};
     }
+    return count;
 }
 
-static void reduce_slice(const reduction *work, size_t round, size_t start, size_t end) {
+static shmt_operands list_operands(const reduction *work, const char **inputs, char **outputs) {
     shmt_workspace *self = work->workspace;
-    size_t length = share_of(work, self->me, round, start, end);
-    if (!length) return;
-    const char *inputs[self->count];
-    for (unsigned member = 0; member < self->count; member++)
-        inputs[member] = cell_in(work, shmt_filled_bank(self, member), self->me);
-    inputs[self->me] = work->slices[self->me].data + round * work->cell;
-    char *shared = work->shares ? cell_in(work, shmt_bank_to_fill(self), self->me) : NULL;
-    shmt_operands operands = {shared, NULL, inputs, self->count, self->count};
-    if (work->output) operands.output = work->output + round * work->cell, operands.mirror = shared;
-    shmt_combine(work->kernel, &operands, start, start + length);
-}
-
-static void copy_out(const reduction *work, size_t round, size_t start, size_t end) {
-    shmt_workspace *self = work->workspace;
+    size_t count = 0;
     for (unsigned member = 0; member < self->count; member++) {
-        size_t length = share_of(work, member, round, start, end);
-        if (member != self->me && length)
-            memcpy(work->slices[member].data + round * work->cell + start,
-                   cell_in(work, shmt_filled_bank(self, member), member) + start, length);
+        char *cell = cell_in(work, shmt_filled_bank(self, member), self->me);
+        inputs[member] = member == self->me ? piece_of(work, member, 1).data : cell;
+        if (member != self->me && gets_results(work, member)) outputs[count++] = cell;
     }
+    if (work->output) outputs[count++] = work->output + (work->turn - 1) * work->cell;
+    return (shmt_operands){outputs, inputs, count, self->count, self->count};
 }
 
 /* No byte of a cell depends on another, so threads can share a turn out. */
 static void take_turn(void *subject, size_t start, size_t end) {
     const reduction *work = subject;
-    if (work->turn >= 2 && work->gathers) copy_out(work, work->turn - 2, start, end);
-    if (work->turn >= 1) reduce_slice(work, work->turn - 1, start, end);
-    copy_in(work, work->turn, start, end);
+    unsigned members = work->workspace->count;
+    move moves[2 * members], *last = moves + list_moves(work, moves);
+    const char *inputs[members];
+    char *outputs[members];
+    size_t own = piece_of(work, work->workspace->me, 1).length;
+    shmt_operands operands = own ? list_operands(work, inputs, outputs) : (shmt_operands){0};
+    const shmt_variant *variant = shmt_current_variant();
+    for (size_t at = start, stride; (stride = shmt_within(end, at, work->stride)); at += stride) {
+        for (const move *each = moves; each < last; each++)
+            if (at < each->length)
+                variant->copy(each->target + at, each->source + at,
+                              shmt_within(each->length, at, stride));
+        if (at < own) shmt_combine(work->kernel, &operands, at, at + shmt_within(own, at, stride));
+    }
 }
 
-static shmt_outcome reduce_slices(reduction *work, bool results_travel) {
+static shmt_outcome reduce_slices(reduction *work) {
     shmt_workspace *self = work->workspace;
-    size_t longest = 0, total = 0, own = work->slices[self->me].length;
+    size_t longest = 0, total = 0, own = work->slices[self->me].length, receivers = 0;
     for (unsigned member = 0; member < self->count; member++) {
         total += work->slices[member].length;
         if (longest < work->slices[member].length) longest = work->slices[member].length;
+        receivers += member != self->me && gets_results(work, member);
     }
     shmt_expect_work(self, total);
 
     work->offset = shmt_payload_offset(shmt_asked(self, self->me)->kind, self->count);
     size_t room = (self->bank_bytes - work->offset) / self->count;
     work->cell = room - room % (room < SHMT_LINE ? sizeof(uint64_t) : SHMT_LINE);
-    size_t steps = (longest ? (longest - 1) / work->cell + 1 : 1) + results_travel;
+    size_t rounds = longest ? (longest - 1) / work->cell + 1 : 1;
+    work->stride = rounds > 2 ? STRIDE_PER_MEMBER * self->count : work->cell;
     for (work->turn = 0;; work->turn++) {
         shmt_crew_run(&self->crew, take_turn, work, shmt_least(longest, work->cell), self->count);
-        if (work->turn == steps) break;
+        if (work->turn == rounds + (work->receiver != NOBODY)) break;
         shmt_outcome outcome = work->turn ? shmt_take_step(self) : shmt_agree(self);
         if (outcome != SHMT_DONE) return outcome;
     }
-    shmt_count_moved(self,
-                     (total - own) * (1 + work->gathers) + own * (self->count - 1 + work->shares));
+    shmt_count_moved(self, (total - own) * (1 + gets_results(work, self->me)) +
+                               own * (self->count - 1 + receivers));
     return SHMT_DONE;
 }
 
@@ -149,9 +171,8 @@ shmt_outcome shmt_reduce(shmt_workspace *self, shmt_span buffer, shmt_op op, shm
                       .kernel = kernel,
                       .slices = slices,
                       .output = wanted ? slices[self->me].data : NULL,
-                      .shares = self->count > 1 && root != (int)self->me,
-                      .gathers = wanted};
-    return reduce_slices(&work, true);
+                      .receiver = root};
+    return reduce_slices(&work);
 }
 
 shmt_outcome shmt_reduce_scatter(shmt_workspace *self, shmt_span output, const shmt_span *inputs,
@@ -166,6 +187,7 @@ shmt_outcome shmt_reduce_scatter(shmt_workspace *self, shmt_span output, const s
     reduction work = {.workspace = self,
                       .kernel = shmt_find_kernel(op, dtype),
                       .slices = inputs,
-                      .output = output.data};
-    return reduce_slices(&work, false);
+                      .output = output.data,
+                      .receiver = NOBODY};
+    return reduce_slices(&work);
 }

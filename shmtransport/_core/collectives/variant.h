@@ -65,7 +65,7 @@ INLINE void store(char *to, raw items, size_t bytes) { memcpy(to, &items, bytes)
         type totals[UNROLLED];                                                                     \
         const char *input = all.inputs[0] + at;                                                    \
         EACH(each, vectors) totals[each] = open(load(input + each * bytes, bytes));                \
-        for (size_t index = 1; index < all.count; index++) {                                       \
+        for (size_t index = 1; index < all.input_count; index++) {                                 \
             input = all.inputs[index] + at;                                                        \
             EACH(each, vectors) {                                                                  \
                 type next = open(load(input + each * bytes, bytes));                               \
@@ -76,10 +76,10 @@ INLINE void store(char *to, raw items, size_t bytes) { memcpy(to, &items, bytes)
         EACH(each, vectors) {                                                                      \
             type total = FINISH_##on(finish, totals[each], all.divisor);                           \
             results[each] = close(total);                                                          \
-            store(all.output + at + each * bytes, results[each], bytes);                           \
         }                                                                                          \
-        if (all.mirror) {                                                                          \
-            EACH(each, vectors) store(all.mirror + at + each * bytes, results[each], bytes);       \
+        for (size_t index = 0; index < all.output_count; index++) {                                \
+            char *output = all.outputs[index] + at;                                                \
+            EACH(each, vectors) store(output + each * bytes, results[each], bytes);                \
         }                                                                                          \
     }                                                                                              \
     TARGET static void name(const shmt_operands *operands, size_t at, size_t end) {                \
@@ -125,6 +125,16 @@ KERNEL(and_bool, u8, OPEN_BOOL, CLOSE_BOOL, ON_ONE, AND, KEEP)
 KERNEL(or_bool, u8, OPEN_BOOL, CLOSE_BOOL, ON_ONE, OR, KEEP)
 KERNEL(xor_bool, u8, OPEN_BOOL, CLOSE_BOOL, ON_ONE, XOR, KEEP)
 // clang-format on
+
+TARGET static void copy(char *target, const char *source, size_t bytes) {
+    size_t at = 0;
+    for (; bytes - at >= UNROLLED * VECTOR_BYTES; at += UNROLLED * VECTOR_BYTES) {
+        raw items[UNROLLED];
+        EACH(each, UNROLLED) items[each] = load(source + at + each * VECTOR_BYTES, VECTOR_BYTES);
+        EACH(each, UNROLLED) store(target + at + each * VECTOR_BYTES, items[each], VECTOR_BYTES);
+    }
+    if (at < bytes) memcpy(target + at, source + at, bytes - at);
+}
 
 /* Conversions keep the order of the items, so they use only the first vector of a pair. */
 #define LANES (VECTOR_BYTES / sizeof(float))
@@ -195,5 +205,6 @@ const shmt_variant VARIANT = {
     },
     .widen = {[SHMT_FLOAT16] = convert_from_f16, [SHMT_BFLOAT16] = convert_from_bf16},
     .narrow = {[SHMT_FLOAT16] = convert_to_f16, [SHMT_BFLOAT16] = convert_to_bf16},
+    .copy = copy,
 };
 // clang-format on

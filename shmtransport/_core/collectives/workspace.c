@@ -126,7 +126,7 @@ static void sleep_once(shmt_workspace *self, int64_t until) {
 
 static bool wait_for_all(shmt_workspace *self) {
     will_take_long(self);
-    int64_t timeout = self->options.timeout;
+    int64_t timeout = self->timeout;
     int64_t deadline = timeout < 0 ? INT64_MAX : shmt_now() + timeout;
     if (shmt_keep_vigil(&self->vigil, &self->patience, is_worth_a_look, self, deadline))
         return !has_ended(self);
@@ -200,6 +200,7 @@ shmt_workspace *shmt_workspace_open(shmt_segment *segment, unsigned sides, const
                              .count = count,
                              .me = me,
                              .bank_bytes = bank_bytes,
+                             .timeout = -1,
                              .step = FIRST_STEP - 1,
                              .vigil.longest = options->longest_vigil,
                              .crew.threads = options->threads};

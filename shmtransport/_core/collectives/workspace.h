@@ -35,7 +35,6 @@ typedef struct {
 } shmt_ending;
 
 typedef struct {
-    int64_t timeout; /* of each wait; negative for none */
     int64_t longest_vigil;
     unsigned threads;
     size_t sliced_from; /* the size from which each member reduces only its slice */
@@ -63,6 +62,8 @@ typedef struct {
     shmt_member *members;
     unsigned count, me;
     size_t bank_bytes;
+    _Atomic int64_t
+        timeout; /* of each wait; negative for none, as at first. Any thread may set it. */
 
     uint64_t step;    /* the last that this member stamped */
     unsigned arrived; /* so many of the first members are known to have stamped it too */

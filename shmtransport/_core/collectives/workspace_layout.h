@@ -4,11 +4,11 @@
  *     bank:       | stamp | call | the call's details | payload |
  *
  * Members move in steps, and use their two banks in turn. In a step, each fills its bank, stamps
- * it, and waits for all the other stamps. It may then read their banks until it stamps again, and
- * nobody can fill those banks anew before that. The call and its details go with a call's first
- * step.
+ * it, and waits for all the other stamps. It may then use their banks until it stamps again, and
+ * nobody can fill those anew before that. The call and its details go with a call's first step.
  *
- * Only its owner writes to a bank. Sizes follow from the size of one's own mapping.
+ * In a sliced reduction the payload is a cell for each member, and that member overwrites it with
+ * its result. Otherwise only its owner writes to a bank. Sizes follow from one's own mapping.
  */
 #ifndef SHMT_WORKSPACE_LAYOUT_H
 #define SHMT_WORKSPACE_LAYOUT_H

@@ -417,7 +417,8 @@ def test_a_timeout_names_the_absent_on_every_rank():
 
 
 def test_an_idle_wait_sleeps():
-    with Team(2, timeout=1) as team:
+    with Team(2, timeout=None) as team:
+        team.members[0].timeout = 1
         before = time.thread_time()
         with pytest.raises(TimeoutError):
             add(team.members[0])

@@ -47,7 +47,7 @@ static shmt_span total_of(unsigned count, uint64_t seed, size_t length, shmt_ker
     char *inputs[MOST_SIDES];
     for (unsigned each = 0; each < count; each++)
         inputs[each] = bytes_from(seed + each, length).data;
-    shmt_combine(kernel, &(shmt_operands){inputs[0], NULL, (const char **)inputs, count, count}, 0,
+    shmt_combine(kernel, &(shmt_operands){inputs, (const char **)inputs, 1, count, count}, 0,
                  length);
     for (unsigned each = 1; each < count; each++) free(inputs[each]);
     return (shmt_span){inputs[0], length};
@@ -140,8 +140,7 @@ static void *run_member(void *subject) {
 static void run_team(uint64_t seed, unsigned count, bool large) {
     size_t bytes = 2 * count * shmt_least_bank_bytes(count);
     bytes += large ? count << 19 : SHMT_MIN_SHARED_BYTES + mix(seed, 0) % 8192;
-    shmt_workspace_options options = {.timeout = scribbled ? SHMT_SECOND / 5 : -1,
-                                      .threads = 1 + mix(seed, 1) % 3,
+    shmt_workspace_options options = {.threads = 1 + mix(seed, 1) % 3,
                                       .sliced_from = mix(seed, 2) % 3000,
                                       .will_take_long = do_nothing,
                                       .is_interrupted = never};
@@ -155,6 +154,7 @@ static void run_team(uint64_t seed, unsigned count, bool large) {
             (member){shmt_workspace_open(&segments[me], count, sides, count, me, &options), seed,
                      large ? 1 << 20 : 6000};
         REQUIRE(members[me].workspace, "no workspace");
+        if (scribbled) members[me].workspace->timeout = SHMT_SECOND / 5;
     }
     run_sides(run_member, members, sizeof *members, count);
 }
