@@ -8,8 +8,8 @@ from shmtransport import _native
 from shmtransport._group import workspace_errors
 from shmtransport._transports.common import Plan
 
-_BYTES_PER_SIDE = 1 << 20
-_VIGIL_SECONDS = 0.01
+_BYTES_PER_SIDE = 512 << 10
+_VIGIL_SECONDS = 0.002
 _MOST_THREADS = 8
 _SLICED_FROM_BYTES = 4 << 10
 # Private: the benchmark sets it, on every rank alike, to time one algorithm against the other.

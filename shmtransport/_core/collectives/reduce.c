@@ -55,8 +55,9 @@ static bool gets_results(const reduction *work, unsigned member) {
     return work->receiver == SHMT_EVERYONE || work->receiver == (int)member;
 }
 
-static char *cell_in(const reduction *work, char *bank, unsigned member) {
-    return bank + work->offset + member * work->cell;
+static char *cell_of(const reduction *work, unsigned owner, uint64_t step, unsigned reducer) {
+    size_t index = reducer - (reducer > owner);
+    return shmt_bank_at(work->workspace, owner, step) + work->offset + index * work->cell;
 }
 
 /* The member's slice in the round that began so many turns ago. */
@@ -78,7 +79,7 @@ static unsigned list_moves(const reduction *work, move *moves) {
     unsigned count = 0;
     for (unsigned member = 0; member < self->count; member++) {
         if (member == self->me) continue;
-        char *cell = cell_in(work, shmt_bank_to_fill(self), member);
+        char *cell = cell_of(work, self->me, self->step + 1, member);
         shmt_span done = piece_of(work, member, 2), next = piece_of(work, member, 0);
         if (done.length && gets_results(work, self->me))
             moves[count++] = (move){done.data, cell, done.length};
@@ -91,10 +92,12 @@ static shmt_operands list_operands(const reduction *work, const char **inputs, c
     shmt_workspace *self = work->workspace;
     size_t count = 0;
     for (unsigned member = 0; member < self->count; member++) {
-        char *cell = cell_in(work, shmt_filled_bank(self, member), self->me);
-        inputs[member] = member == self->me ? piece_of(work, member, 1).data : cell;
-        if (member != self->me && gets_results(work, member)) outputs[count++] = cell;
+        if (member == self->me) continue;
+        char *cell = cell_of(work, member, self->step, self->me);
+        inputs[member] = cell;
+        if (gets_results(work, member)) outputs[count++] = cell;
     }
+    inputs[self->me] = piece_of(work, self->me, 1).data;
     if (work->output) outputs[count++] = work->output + (work->turn - 1) * work->cell;
     return (shmt_operands){outputs, inputs, count, self->count, self->count};
 }
@@ -129,7 +132,7 @@ static shmt_outcome reduce_slices(reduction *work) {
     shmt_expect_work(self, total);
 
     work->offset = shmt_payload_offset(shmt_asked(self, self->me)->kind, self->count);
-    size_t room = (self->bank_bytes - work->offset) / self->count;
+    size_t room = (self->bank_bytes - work->offset) / (self->count - 1 + (self->count == 1));
     work->cell = room - room % (room < SHMT_LINE ? sizeof(uint64_t) : SHMT_LINE);
     size_t rounds = longest ? (longest - 1) / work->cell + 1 : 1;
     work->stride = rounds > 2 ? STRIDE_PER_MEMBER * self->count : work->cell;

@@ -84,8 +84,9 @@ INLINE void store(char *to, raw items, size_t bytes) { memcpy(to, &items, bytes)
     }                                                                                              \
     TARGET static void name(const shmt_operands *operands, size_t at, size_t end) {                \
         shmt_operands all = *operands;                                                             \
-        for (; end - at >= UNROLLED * VECTOR_BYTES; at += UNROLLED * VECTOR_BYTES)                 \
-            name##_step(all, at, UNROLLED, VECTOR_BYTES);                                          \
+        const size_t vectors = UNROLLED * VECTOR_BYTES / sizeof(type); /* what registers hold */   \
+        for (; end - at >= vectors * VECTOR_BYTES; at += vectors * VECTOR_BYTES)                   \
+            name##_step(all, at, vectors, VECTOR_BYTES);                                           \
         for (; at < end; at += VECTOR_BYTES)                                                       \
             name##_step(all, at, 1, end - at < VECTOR_BYTES ? end - at : VECTOR_BYTES);            \
     }

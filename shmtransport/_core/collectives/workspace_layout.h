@@ -7,7 +7,7 @@
  * it, and waits for all the other stamps. It may then use their banks until it stamps again, and
  * nobody can fill those anew before that. The call and its details go with a call's first step.
  *
- * In a sliced reduction the payload is a cell for each member, and that member overwrites it with
+ * In a sliced reduction the payload is a cell for each other member, which overwrites it with
  * its result. Otherwise only its owner writes to a bank. Sizes follow from one's own mapping.
  */
 #ifndef SHMT_WORKSPACE_LAYOUT_H
