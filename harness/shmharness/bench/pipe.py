@@ -17,7 +17,7 @@ from shmharness.errors import CannotRunError
 
 CASES = PIPE_CASES
 
-_MPIRUN = (
+MPIRUN = (
     "mpirun --allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader "
     "--mca oob_tcp_if_include lo -n"
 )
@@ -64,7 +64,7 @@ def _measure(contender: str, case: Case, seconds: float) -> float:
             str(seconds),
         ]
         if contender == MPI:
-            commands = [[*_MPIRUN.split(), str(case.ranks), *rank]]
+            commands = [[*MPIRUN.split(), str(case.ranks), *rank]]
         else:
             commands = [[*rank, str(number)] for number in range(case.ranks)]
         processes = []

@@ -1,0 +1,86 @@
+"""DeepSpeed's shm all_reduce, compiled from its installed sources. The rest of it never loads."""
+
+import importlib.metadata
+import importlib.util
+import os
+import subprocess
+import sysconfig
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shmharness.errors import CannotRunError
+
+_MODULE = "deepspeed_shm_comm"
+_ITS_FLAGS = ["-O2", "-fopenmp"]  # as its own builder has them
+_LIBRARIES = ["-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"]
+_BYTES_PER_RANK = 67 << 20
+_SHM = Path("/dev/shm")
+INSTALL = "DS_BUILD_OPS=0 pip install --no-deps --no-build-isolation deepspeed"
+
+
+def build(ranks: int, on_progress: Callable[[str], None]) -> Path:
+    """Return the compiled operation, or raise what stands in the way of running it."""
+    found = importlib.util.find_spec("deepspeed")
+    if not (found and found.origin):
+        raise CannotRunError(INSTALL)
+    space = os.statvfs(_SHM) if _SHM.is_dir() else None
+    if not space or space.f_bavail * space.f_frsize < ranks * _BYTES_PER_RANK:
+        raise CannotRunError(f"it needs {ranks * _BYTES_PER_RANK >> 20} MiB free in {_SHM}")
+    versions = "-".join(importlib.metadata.version(name) for name in ("deepspeed", "torch"))
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = cache / "shmharness" / f"deepspeed-{versions}"
+    library = folder / f"{_MODULE}{sysconfig.get_config_var('EXT_SUFFIX')}"
+    if not library.exists():
+        on_progress("compiling DeepSpeed's operation, once")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            _compile(Path(found.origin).parent / "ops" / "csrc" / "cpu", library)
+        except OSError as error:
+            raise CannotRunError(f"it takes g++, and a cache to write to: {error}") from None
+    return library
+
+
+def _compile(sources: Path, library: Path) -> None:
+    from torch.utils import cpp_extension
+
+    includes = [sources / "includes", sysconfig.get_path("include"), *cpp_extension.include_paths()]
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+        command = [
+            *("g++", "-std=c++20", "-shared", "-fPIC", *_ITS_FLAGS),
+            f"-DTORCH_EXTENSION_NAME={_MODULE}",
+            *(f"-I{folder}" for folder in includes),
+            *(str(sources / "comm" / name) for name in ("shm_interface.cpp", "shm.cpp")),
+            *(f"-L{folder}" for folder in cpp_extension.library_paths()),
+            *_LIBRARIES,
+            f"-o{scratch}/built",
+        ]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise CannotRunError(f"its operation did not compile: {done.stderr[-500:]}")
+        Path(scratch, "built").replace(library)
+
+
+def runs_halves() -> bool:
+    """On x86 its kernels for halves are AVX-512 alone, and fault on other processors."""
+    return os.uname().machine != "x86_64" or "avx512bw" in Path("/proc/cpuinfo").read_text()
+
+
+def start(library: str, rank: int, size: int, job: str, barrier: Callable[[], object]) -> Any:
+    """Return the operation, which sums a tensor in place."""
+    import torch
+
+    spec = importlib.util.spec_from_file_location(_MODULE, library)
+    assert spec
+    assert spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    os.environ.update(LOCAL_SIZE=str(size), MASTER_ADDR=job, MASTER_PORT="0")  # they name its files
+    try:
+        module.initialize(size, rank)
+        barrier()
+    finally:
+        for segment in _SHM.glob(f"deepspeed_allreduce_buffer_*_{job}_0_{rank}"):
+            segment.unlink()  # it never does
+    return torch.ops.deepspeed.inference_all_reduce_.default

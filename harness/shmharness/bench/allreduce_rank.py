@@ -1,0 +1,163 @@
+"""One rank of the all_reduce benchmark. Every contender works on the same tensor, in place."""
+
+import contextlib
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed
+
+import shmtransport
+from shmharness.bench import allreduce_deepspeed
+from shmharness.bench.allreduce_cases import (
+    CASES,
+    DEEPSPEED,
+    DEEPSPEED_FP32,
+    MPI,
+    ONE_THREAD,
+    UNSLICED,
+    Collective,
+)
+from shmharness.bench.cases import GLOO, OURS
+from shmharness.bench.ranks import Rank
+
+dist: Any = torch.distributed
+Call = tuple[Callable[..., object], tuple[object, ...]]
+
+_BATCHES = 9
+_SLICED_FROM_VARIABLE = "_SHMTRANSPORT_SLICED_FROM"  # the library keeps it for this benchmark
+
+
+class Job(NamedTuple):
+    turns: list[tuple[str, str]]  # case, contender
+    seconds: float
+    deepspeed_library: str
+
+
+def _form_group(me: Rank, name: str) -> shmtransport.Group:
+    return shmtransport.Group(dist.FileStore(f"{me.folder}/{name}", me.size), me.rank, me.size)
+
+
+@contextlib.contextmanager
+def _handicap(contender: str) -> Iterator[None]:
+    """A group settles on its algorithms and its threads while it forms."""
+    cpus = os.sched_getaffinity(0)
+    if contender == UNSLICED:
+        os.environ[_SLICED_FROM_VARIABLE] = str(sys.maxsize)
+    if contender == ONE_THREAD:
+        os.sched_setaffinity(0, [min(cpus)])
+    try:
+        yield
+    finally:
+        os.environ.pop(_SLICED_FROM_VARIABLE, None)
+        os.sched_setaffinity(0, cpus)
+
+
+class _Contenders:
+    def __init__(self, me: Rank, job: Job, through_dist: bool) -> None:
+        self._me, names = me, {name for _, name in job.turns}
+        backend = "shm" if through_dist else "gloo"
+        dist.init_process_group(backend, me.meeting, rank=me.rank, world_size=me.size)
+        self.gloo = dist.new_group(backend="gloo")
+        self._groups = {}
+        for name in sorted(names & {OURS, UNSLICED, ONE_THREAD}):
+            with _handicap(name):
+                self._groups[name] = _form_group(me, name)
+        if names & {DEEPSPEED, DEEPSPEED_FP32}:
+            self._deepspeed = allreduce_deepspeed.start(
+                job.deepspeed_library, me.rank, me.size, Path(me.folder).name, self.barrier
+            )
+
+    def barrier(self) -> None:
+        dist.barrier(self.gloo)
+
+    def call_on(self, tensor: torch.Tensor, case: Collective, name: str) -> Call:
+        if name in (DEEPSPEED, DEEPSPEED_FP32):
+            return self._deepspeed, (tensor,)
+        if name == GLOO or case.call == "dist":
+            return dist.all_reduce, (tensor, dist.ReduceOp.SUM, self.gloo if name == GLOO else None)
+        if name == MPI:
+            from mpi4py import MPI as mpi  # noqa: N811
+
+            return mpi.COMM_WORLD.Allreduce, (mpi.IN_PLACE, [tensor.numpy(), mpi.FLOAT])
+        if case.call == "all_gather":
+            source = tensor.numpy().copy()
+            return self._groups[name].all_gather, ([tensor.zero_().numpy()], source)
+        if case.dtype == "bfloat16":
+            arguments = (tensor.view(torch.int16).numpy(), "sum", case.dtype)
+            return self._groups[name].all_reduce, arguments
+        return self._groups[name].all_reduce, (tensor.numpy(),)
+
+    def close(self) -> None:
+        self.barrier()
+        for group in self._groups.values():
+            group.close()
+        dist.destroy_process_group()
+
+
+def _time(call: Call, count: int) -> float:
+    function, arguments = call
+    start = time.perf_counter()
+    for _ in range(count):
+        function(*arguments)
+    return (time.perf_counter() - start) / count
+
+
+def _measure(
+    me: Rank,
+    contenders: _Contenders,
+    memory: torch.Tensor,
+    case: Collective,
+    name: str,
+    span: float,
+) -> float:
+    """The median of several batches, on the slowest rank."""
+
+    def slowest(seconds: float) -> float:
+        figure = torch.tensor(seconds, dtype=torch.float64)
+        dist.all_reduce(figure, dist.ReduceOp.MAX, contenders.gloo)
+        return float(figure)
+
+    dtype = torch.float32 if name == DEEPSPEED_FP32 else getattr(torch, case.dtype)
+    tensor = memory[: case.message_bytes].view(dtype)
+    rows, row = tensor.view(-1, 16), torch.arange(1, 17, dtype=dtype)  # sums that bfloat16 holds
+    rows.copy_(row * (me.rank + 1))
+    call = contenders.call_on(tensor, case, name)
+    contenders.barrier()
+    _time(call, 1)
+    if not torch.equal(rows, (row * sum(range(me.size + 1))).expand_as(rows)):
+        raise SystemExit(f"{name} gave a wrong sum in the case {case.name!r}")
+    count = 1  # finding the batch's size is the warm-up
+    while (took := slowest(_time(call, count))) * count < span / _BATCHES / 4:
+        count *= 4
+    count = max(1, round(span / _BATCHES / took))
+    return slowest(statistics.median(_time(call, count) for _ in range(_BATCHES if span else 1)))
+
+
+def main(me: Rank, job: Job) -> list[float]:
+    by_name = {case.name: case for case in CASES}
+    turns = [(by_name[case], name) for case, name in job.turns]
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: turns[0][0].cpus])
+    contenders = _Contenders(me, job, any(case.call == "dist" for case, _ in turns))
+    memory = torch.empty(max(case.message_bytes for case, _ in turns), dtype=torch.uint8)
+    figures = [_measure(me, contenders, memory, case, name, job.seconds) for case, name in turns]
+    contenders.close()
+    return figures
+
+
+def _main_under_mpirun(folder: str, job: str) -> None:
+    from mpi4py.MPI import COMM_WORLD
+
+    figures = main(Rank(COMM_WORLD.rank, COMM_WORLD.size, folder), Job(*json.loads(job)))
+    if not COMM_WORLD.rank:
+        Path(folder, "figures").write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    _main_under_mpirun(*sys.argv[1:])
