@@ -28,7 +28,7 @@ from shmtransport.pytorch._backend.arguments import by_rank, op_of, root_of, sin
 from shmtransport.pytorch._backend.gloo import GlooBridgedGroup
 from shmtransport.pytorch._backend.rendezvous import fresh_store
 from shmtransport.pytorch._backend.tensors import DTYPE_NAMES, Operand, as_it_lies
-from shmtransport.pytorch._backend.work import Receipt, Work
+from shmtransport.pytorch._backend.work import Finished, Receipt, Work
 from shmtransport.pytorch._backend.worker import Worker
 
 __all__ = ["ProcessGroup"]
@@ -68,9 +68,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             raise self._for_torch(error) from None
         self._worker = Worker()
         self._callbacks = concurrent.futures.ThreadPoolExecutor(_MOST_CALLBACKS, "shm-callback")
-        self._nothing = concurrent.futures.Future[None]()
-        self._nothing.set_result(None)
-        self._done = Work(self._nothing, [], self._callbacks)
+        self._done = Finished([], self._callbacks)
         atexit.register(self._end_with_the_process)
         _warn_if_slow(self.selection, rank)
 
@@ -217,7 +215,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             self._group.send(buffer, to, tag, dtype=dtype)
 
         self._guarded(_prepare(_Step(call, None, single(inputs))))
-        return Work(self._nothing, list(inputs), self._callbacks)
+        return Finished(list(inputs), self._callbacks)
 
     def recv(self, outputs: Any, source: int | None, tag: int = 0) -> Work:
         tensor = tensors.settled(single(outputs))

@@ -10,6 +10,9 @@ import torch.distributed
 
 from shmtransport.pytorch._backend.errors import for_torch
 
+_NOTHING = concurrent.futures.Future[None]()
+_NOTHING.set_result(None)
+
 
 class Work(torch.distributed.Work):
     """`callbacks` runs what `then` is given."""
@@ -54,6 +57,16 @@ class Work(torch.distributed.Work):
         if self._future is None:
             self._future = _torch_future(self._outcome, self._outputs, self._callbacks)
         return self._future
+
+
+class Finished(Work):
+    """Of a call that ended before it returned."""
+
+    def __init__(self, outputs: list[torch.Tensor], callbacks: concurrent.futures.Executor) -> None:
+        super().__init__(_NOTHING, outputs, callbacks)
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        return True
 
 
 class Receipt(Work):
