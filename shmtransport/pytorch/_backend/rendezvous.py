@@ -20,13 +20,14 @@ def fresh_store(store: Store, rank: int, size: int, timeout: float) -> Store:
         store.set(_LATEST, nonce)
         fresh = PrefixStore(nonce, store)
         for other in range(1, size):
-            fresh.set(f"answer/{fresh.get(f'question/{other}').decode()}", "")
+            question = _hear(fresh, f"question/{other}", other)
+            fresh.set(f"answer/{question}", "")
         return fresh
 
     deadline, pause, prefix = time.monotonic() + timeout, 0.0005, None
     while time.monotonic() < deadline:
         # Read first: once it has answered, rank 0 may go on to the next group.
-        latest = store.get(_LATEST).decode()
+        latest = _hear(store, _LATEST, 0)
         if prefix and PrefixStore(prefix, store).check([f"answer/{nonce}"]):
             return PrefixStore(prefix, store)
         if latest != prefix:
@@ -35,3 +36,11 @@ def fresh_store(store: Store, rank: int, size: int, timeout: float) -> Store:
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
     raise TimeoutError(f"rank 0, or a rank below {rank}, did not join within {timeout:g} s")
+
+
+def _hear(store: Store, key: str, speaker: int) -> str:
+    try:
+        return store.get(key).decode()
+    except Exception as error:
+        error.add_note(f"The shm backend was waiting for rank {speaker} to join the group.")
+        raise

@@ -4,6 +4,7 @@ import copy
 import datetime
 import pickle
 import threading
+import weakref
 
 import pytest
 import torch
@@ -57,6 +58,19 @@ def an_asynchronous_call_returns_before_the_others_come(rank):
     assert work.is_completed()
     assert work.get_future().value()[0] is tensor
     assert values(future.wait()) == [4] * 4
+
+
+@check
+def a_call_keeps_its_tensor_while_it_runs_and_no_longer(rank):
+    hold_until_rank_0_says(rank)
+    tensor = torch.ones(4)
+    watch = weakref.ref(tensor)
+    dist.all_reduce(tensor, async_op=True).get_future()
+    del tensor
+    if rank == 0:
+        assert watch() is not None
+        release_the_others()
+    wait_until(lambda: watch() is None)
 
 
 @check

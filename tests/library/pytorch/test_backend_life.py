@@ -13,9 +13,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shmtransport import PeerDiedError
+from shmtransport import PeerDiedError, _interfaces
+from shmtransport.pytorch._backend.gloo import GlooBridge
 from support import PATIENCE, ROOT, in_namespaces, run
 from torch_ranks import job, join
+
+bridges = []
 
 
 def total(rank):
@@ -105,6 +108,35 @@ def test_one_store_serves_group_after_group(tmp_path):
     with job(2, backend=None) as ranks:
         for backend in ("shm", "cpu:shm", "shm"):
             assert ranks.run(join_through, tmp_path / "store", backend) == [(3, "shm")] * 2
+
+
+def join_alone(_, rank):
+    store = dist.HashStore()
+    store.set_timeout(datetime.timedelta(milliseconds=50))
+    with pytest.raises(RuntimeError, match=f"waiting for rank {1 - rank} to join"):
+        dist.init_process_group("shm", store=store, rank=rank, world_size=2)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_never_joins_is_named(rank):
+    with job(1, backend=None) as ranks:
+        ranks.run(join_alone, rank)
+
+
+def close_with_a_transfer_pending(rank, path):
+    _interfaces.routable_address = _interfaces.nearby_address
+    bridge = GlooBridge(dist.FileStore(str(path)), rank, 2, PATIENCE)
+    if rank == 1:
+        bridges.append(bridge)  # connected, and silent
+        return None
+    pending = bridge.start([None, memoryview(b"sent")], [None, memoryview(bytearray(4))])
+    bridge.close()
+    return type(pending.exception(0))
+
+
+def test_closing_the_bridge_ends_a_transfer(tmp_path):
+    with job(2, backend=None) as ranks:
+        assert ranks.run(close_with_a_transfer_pending, tmp_path / "store") == [RuntimeError, None]
 
 
 def warnings_of_joining(rank, meeting):
