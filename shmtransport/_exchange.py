@@ -88,6 +88,9 @@ class Exchange:
 
 
 async def dial(sock: socket.socket, target: Any) -> None:
+    if sock.family != socket.AF_UNIX:
+        # Or a chance connection to itself would, in TIME_WAIT, keep the listener from its port.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     code = sock.connect_ex(target)
     if code == errno.EINPROGRESS:
         await Wait(sock, select.POLLOUT)

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 
 from shmtransport import _native
-from shmtransport._errors import MessageTooLargeError, TransportError
+from shmtransport._errors import BusyError, MessageTooLargeError, TransportError
 from shmtransport._pipe import Pipe
 from shmtransport._store import protocol
 from shmtransport._store.protocol import ANSWER, DONE, INTEGER, REQUEST
@@ -18,7 +18,7 @@ from shmtransport._store.protocol import ANSWER, DONE, INTEGER, REQUEST
 # A timeout bounds the wait for keys. The master has this much longer to say how that went.
 GRACE_SECONDS = 1.0
 _LOOK_SECONDS = 1.0  # Ctrl-C can keep a reader from telling the others that it has left
-_GLANCE_SECONDS = 0.001
+_GLANCE = (0.001,)
 _KEYS_NAMED = 10
 _OUTCOME_AT, _BODY_AT = ANSWER.size - 1, ANSWER.size
 
@@ -42,6 +42,8 @@ class Line:
         self._name = name
         self._numbers = itertools.count(1)
         self._askers: list[int] = []  # by number; the first one reads the pipe for all
+        self._asking_threads: set[int] = set()
+        self._inbox: list[bytes] = []  # received, and not yet delivered
         self._delivered: dict[int, bytes] = {}
         self.renew_locks()
         self._use_clock(False)
@@ -65,32 +67,43 @@ class Line:
     def tell(
         self, operation: int, key: bytes, body: bytes, timeout: Timeout, number: int = 0
     ) -> None:
+        seconds = _seconds(timeout) + GRACE_SECONDS
         try:
-            with self._sending:
-                sent_at = time.monotonic_ns() if self._timed else 0
-                header = REQUEST.pack(sent_at, number, operation, len(key))
-                self.pipe._send_parts((header, key, body), _seconds(timeout) + GRACE_SECONDS)
+            if not self._sending.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
+                raise TimeoutError("timed out: the master has not taken another thread's request")
+            sent_at = time.monotonic_ns() if self._timed else 0
+            header = REQUEST.pack(sent_at, number, operation, len(key))
+            self.pipe._send_parts((header, key, body), seconds)
         except MessageTooLargeError:
             raise self._too_large("request") from None
         except (TransportError, TimeoutError) as error:
             raise self._named(error) from None
+        finally:
+            with contextlib.suppress(RuntimeError):  # Ctrl-C hides whether it was acquired
+                self._sending.release()
 
     def ask(self, operation: int, key: bytes, body: bytes, timeout: Timeout) -> bytes:
-        number, askers = next(self._numbers), self._askers
+        number, askers, thread = next(self._numbers), self._askers, threading.get_ident()
+        if thread in self._asking_threads:
+            raise BusyError(
+                f"{self._name}: a signal's handler cannot wait on the store that it interrupted; "
+                "give it a store of its own"
+            )
         try:
+            self._asking_threads.add(thread)
             askers.append(number)
             if not self.post(number, operation, key, body):
                 self.tell(operation, key, body, timeout, number)
             # Most answers come sooner than a deadline can be worked out.
-            if askers[0] == number and not self._delivered:
+            inbox = self._inbox
+            if askers[0] == number and not (self._delivered or inbox):
                 try:
-                    first = self.pipe.recv(_GLANCE_SECONDS)
+                    inbox += map(self.pipe.recv, _GLANCE)
                 except (TransportError, TimeoutError):
                     pass  # an error comes again below
                 else:
-                    if _unpack(first) == (number, DONE):
-                        return first[_BODY_AT:]
-                    self._deliver(first)
+                    if _unpack(inbox[0]) == (number, DONE):
+                        return inbox.pop()[_BODY_AT:]
             seconds = _seconds(timeout)
             answer = self._await(number, seconds)
             if answer is None:
@@ -104,7 +117,10 @@ class Line:
                 self._cancel(number)
             raise
         finally:
-            askers.remove(number)
+            try:
+                askers.remove(number)
+            finally:
+                self._asking_threads.discard(thread)
             if askers:
                 self._tell_others()
             if self._delivered:
@@ -123,8 +139,13 @@ class Line:
         # Not before the turn is checked: the last reader delivers first, and leaves second.
         try:
             while number not in self._delivered:
-                self._deliver(self.pipe.recv(until - time.monotonic()))
+                if not self._inbox:  # by `map`, so that Ctrl-C cannot drop another's answer
+                    self._inbox += map(self.pipe.recv, [until - time.monotonic()])
+                self._deliver(self._inbox[0])
+                self._inbox.clear()
         except TimeoutError:
+            if time.monotonic() < until:  # a signal's handler raised it
+                raise
             return None
         except TransportError as error:
             raise self._named(error) from None

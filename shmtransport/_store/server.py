@@ -71,6 +71,7 @@ class Server:
             self._deliver_what_is_owed()
         finally:
             self._board.close()
+            self._table.values.clear()
             deadline = Deadline(1)
             for pipe in [*self._guests, *self._arrivals]:
                 _hang_up(pipe, deadline.left(at_most=1))
@@ -87,6 +88,7 @@ class Server:
             if held or len(due) > 1:
                 due, held = settle(due, swept_at, held)
             self._attend(due)
+            del due  # or an idle master would keep its last request
         due, held = settle(held, clock(), sweep())
         self._attend(due + held)
 

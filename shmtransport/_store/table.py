@@ -4,7 +4,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shmtransport._errors import ProtocolError
 from shmtransport._store import protocol
@@ -34,7 +34,7 @@ class Table:
     """`on_written` is told each key that may end a wait."""
 
     def __init__(self, on_written: Callable[[bytes], None]) -> None:
-        self.values: dict[bytes, bytes] = {}
+        self.values: dict[bytes, Any] = {}  # bytes, or a bytearray while it is appended to
         self._queues: dict[bytes, deque[bytes]] = {}  # none is empty
         self._on_written = on_written
         self._operations: dict[int, Callable[[bytes, bytes], Result]] = {
@@ -70,13 +70,20 @@ class Table:
     def _absent(self, keys: list[bytes]) -> list[bytes]:
         return [key for key in keys if key not in self.values and key not in self._queues]
 
+    def _value(self, key: bytes) -> bytes:
+        """As bytes, since an answer may be sent long after the next append."""
+        value = bytes(self.values.get(key, b""))
+        if key in self.values:
+            self.values[key] = value
+        return value
+
     def _set(self, key: bytes, value: bytes) -> Result:
         self.values[key] = value
         self._on_written(key)
         return ()
 
     def _get(self, key: bytes, _: bytes) -> Result:
-        return Missing([key], again=True) if self._absent([key]) else [self.values.get(key, b"")]
+        return Missing([key], again=True) if self._absent([key]) else [self._value(key)]
 
     def _wait(self, _: bytes, body: bytes) -> Result:
         absent = self._absent(unpack_list(body))
@@ -90,7 +97,7 @@ class Table:
             raise ProtocolError("compare_set takes two values")
         expected, desired = values
         if self.values.get(key, b"") != expected:
-            return [self.values.get(key, expected)]
+            return [self._value(key) if key in self.values else expected]
         self._set(key, desired)
         return [desired]
 
@@ -98,13 +105,17 @@ class Table:
         return [INTEGER.pack(self.values.pop(key, None) is not None)]
 
     def _append(self, key: bytes, tail: bytes) -> Result:
-        return self._set(key, self.values.get(key, b"") + tail)
+        if not isinstance(self.values.get(key), bytearray):
+            self.values[key] = bytearray(self.values.get(key, b""))
+        self.values[key] += tail
+        self._on_written(key)
+        return ()
 
     def _multi_get(self, _: bytes, body: bytes) -> Result:
         keys = unpack_list(body)
         if absent := self._absent(keys):
             return Missing(absent, again=True)
-        return list_parts(self.values.get(key, b"") for key in keys)
+        return list_parts(map(self._value, keys))
 
     def _multi_set(self, _: bytes, body: bytes) -> Result:
         items = unpack_list(body)

@@ -4,6 +4,10 @@ import atexit
 import contextlib
 import math
 import operator
+import os
+import threading
+import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn, Self, TypeVar
@@ -21,6 +25,7 @@ from shmtransport._selection import Selection
 from shmtransport._store.arguments import Data
 from shmtransport._store.client import Client, WorkersMissingError, store_options
 from shmtransport._store.line import NotANumberError, QueueEmptyError
+from shmtransport._threads import Thread
 from shmtransport.pytorch._holders import held_by_torch
 
 T = TypeVar("T")
@@ -36,6 +41,9 @@ _ERRORS: dict[type[Exception], type[Exception]] = {
 }
 _OURS = tuple(_ERRORS)
 
+_WATCH_SECONDS = 0.05
+
+_letting_go: dict[int, threading.RLock] = {}  # by pid, as a fork may catch one locked
 _open_clients: set[Client] = set()
 _kept_for_torch: set["Store"] = set()
 
@@ -197,7 +205,10 @@ class Store(TorchStore):
     def __del__(self) -> None:
         if "_client" in self.__dict__ and self._client in (_open_clients or ()):
             if held_by_torch(self):
+                is_first = not _kept_for_torch
                 _kept_for_torch.add(self)
+                if is_first:
+                    Thread(_watch_kept)
             else:
                 self.close()
 
@@ -234,10 +245,26 @@ def _connecting() -> Iterator[None]:
 
 
 def _let_go() -> None:
-    for store in list(_kept_for_torch):
-        if not held_by_torch(store):
-            _kept_for_torch.discard(store)
-            store.close()
+    """Close the stores that neither torch nor Python holds any more."""
+    # A new master waits here, if the watcher is closing the last one on its port just now.
+    with _letting_go.setdefault(os.getpid(), threading.RLock()):
+        for kept in [weakref.ref(each) for each in list(_kept_for_torch)]:
+            if (store := kept()) and not held_by_torch(store):
+                client = store._client
+                _kept_for_torch.discard(store)
+                del store
+                if store := kept():
+                    _kept_for_torch.add(store)
+                else:
+                    _open_clients.discard(client)
+                    client.close()
+
+
+def _watch_kept() -> None:
+    """A master that lingered would answer those who have come for its successor."""
+    while _kept_for_torch and _open_clients:
+        time.sleep(_WATCH_SECONDS)
+        _let_go()
 
 
 @atexit.register

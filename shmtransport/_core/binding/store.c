@@ -77,7 +77,7 @@ static bool set(const StoreTable *table, PyObject *key, const char *body, const 
 
 static bool get(const StoreTable *table, PyObject *key, Endpoint *pipe, uint64_t number) {
     PyObject *value = PyDict_GetItem(table->values, key);
-    if (!value || PyBytes_Size(value) > SMALL_BYTES) return false;
+    if (!value || !PyBytes_CheckExact(value) || PyBytes_Size(value) > SMALL_BYTES) return false;
     shmt_part parts[] = {{&(Answer){number, DONE}, sizeof(Answer)},
                          {PyBytes_AsString(value), (size_t)PyBytes_Size(value)}};
     return try_to_send(pipe, parts, 2);

@@ -170,6 +170,27 @@ def test_port_is_free_once_nothing_holds_the_master(hold):
     assert Store(HOST, port, 1, True).port == port
 
 
+def test_master_closes_by_itself_once_torch_lets_go():
+    holder = dist.PrefixStore("p", Store(HOST, 0, 1, True))
+    underlying = holder.underlying_store
+    client = Store(HOST, underlying.port, timeout=LONG)
+    del holder
+    Store(HOST, underlying.port).close()
+    assert underlying.add("still open", 1) == 1
+    del underlying
+    with pytest.raises(dist.DistNetworkError, match="closed"):
+        client.get("never")
+
+
+def test_appends_and_reads_in_any_order(master):
+    client = Store(HOST, master.port)
+    for count in range(1, 4):
+        client.append("n", "1")
+        assert client.get("n") == b"1" * (2 * count - 1)
+        client.append("n", "1")
+        assert client.compare_set("n", "other", "new") == b"1" * 2 * count
+
+
 def test_fifth_argument_is_a_timeout_or_a_key():
     assert Store(HOST, 0, 1, True, LONG).timeout == LONG
     for store in (Store(HOST, 0, 1, True, KEY), Store(HOST, 0, 1, True, None, authkey=KEY)):

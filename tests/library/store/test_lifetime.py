@@ -1,6 +1,8 @@
 import os
 import signal
 import socket
+import threading
+import time
 
 import pytest
 
@@ -144,3 +146,52 @@ def test_forked_child_neither_uses_nor_damages_the_store(transport):
         print(os.wait()[1], client.get("key"), master.add("n", 1))
     """
     assert run(source, transport) == "True\nTrue\n0 b'own' 1\n"
+
+
+def test_a_handler_that_interrupts_a_wait_is_refused_and_its_own_error_passes(client, awaited):
+    def interrupt():
+        wait_until(lambda: awaited)
+        time.sleep(0.01)  # past the first glance for an answer
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+    def handle(*_):
+        with pytest.raises(shmtransport.BusyError, match="a store of its own"):
+            client.add("n", 1)
+        raise TimeoutError("the handler's")
+
+    before = signal.signal(signal.SIGUSR1, handle)
+    try:
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(TimeoutError, match="the handler's"):
+            client.get("never")
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert client.add("n", 1) == 1
+
+
+def test_a_timeout_holds_while_another_thread_is_stuck_sending():
+    with (
+        running(MASTER, "shm-memfd") as process,
+        Store("127.0.0.1", int(process.stdout.readline()), timeout=PATIENCE) as client,
+    ):
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        progress = client._client.pipe._progress()
+        with in_thread(client.set, "big", bytes(1 << 20)):
+            wait_until(lambda: client._client.pipe._progress() > progress)
+            with pytest.raises(TimeoutError, match="another thread's request"):
+                client.get("big", 0)
+            process.send_signal(signal.SIGCONT)
+
+
+def test_an_early_client_does_not_take_the_masters_port():
+    source = """
+        with open("/proc/sys/net/ipv4/ip_local_port_range", "w") as ports:
+            ports.write("40002 40005")
+        try:
+            shmtransport.Store("127.0.0.1", 40002, timeout=0.1)
+        except TimeoutError:
+            os.system("echo 41000 42000 > /proc/sys/net/ipv4/ip_local_port_range")
+            print(shmtransport.Store("127.0.0.1", 40002, is_master=True).port)
+    """
+    assert run(source, before=in_namespaces("true")) == "40002\n"
