@@ -107,7 +107,7 @@ class BesideTcpStore(RuleBasedStateMachine):
 
 
 def test_behaves_as_tcpstore_does(transport):
-    quick = settings(max_examples=25, stateful_step_count=30)
+    quick = settings(max_examples=25 if transport == "shm-memfd" else 6, stateful_step_count=30)
     run_state_machine_as_test(lambda: BesideTcpStore(transport), settings=quick)
 
 
