@@ -1,7 +1,6 @@
 """What the all_reduce benchmark measures, and the ratios that it aims for."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from shmharness.bench.cases import GLOO, OURS, Case
 
@@ -17,7 +16,7 @@ _SIZES |= {"16 MB": 16 << 20, "64 MB": 64 << 20}
 @dataclass(frozen=True)
 class Collective(Case):
     dtype: str = "float32"
-    call: Literal["direct", "dist", "all_gather"] = "direct"  # how ours is called
+    through_dist: bool = False
 
 
 def _case(
@@ -27,11 +26,13 @@ def _case(
     ranks: int = 2,
     cpus: int = 2,
     dtype: str = "float32",
-    call: Literal["direct", "dist", "all_gather"] = "direct",
+    through_dist: bool = False,
 ) -> Collective:
     targets = {peer: target for peer, target in peers.items() if target}
     name, contenders = f"{what}, {size}", (OURS, *peers)
-    return Collective(name, "lap", _SIZES[size], 1, targets, ranks, cpus, contenders, dtype, call)
+    return Collective(
+        name, "lap", _SIZES[size], 1, targets, ranks, cpus, contenders, dtype, through_dist
+    )
 
 
 CASES = (
@@ -41,15 +42,14 @@ CASES = (
         for size in _SIZES
     ),
     *(
-        _case("dist fp32", size, {GLOO: 20 if _SIZES[size] <= 512 << 10 else 8}, call="dist")
+        _case("dist fp32", size, {GLOO: 20 if _SIZES[size] <= 512 << 10 else 8}, through_dist=True)
         for size in _SIZES
     ),
     _case("4 ranks on 2 CPUs", "32 KB", {MPI: 3, DEEPSPEED: None, GLOO: None}, ranks=4),
     *(_case("slices, 2 ranks", size, {UNSLICED: None}) for size in ("128 KB", "16 MB")),
     *(_case("slices, 4 ranks", size, {UNSLICED: None}, ranks=4) for size in ("128 KB", "16 MB")),
     *(
-        _case("threads, 1 rank's all_gather", size, {ONE_THREAD: None}, ranks=1, call="all_gather")
+        _case("threads, 2 ranks on 4 CPUs", size, {ONE_THREAD: None}, cpus=4)
         for size in ("512 KB", "64 MB")
     ),
-    _case("threads, 2 ranks on 4 CPUs", "64 MB", {ONE_THREAD: None}, cpus=4),
 )

@@ -80,15 +80,12 @@ class _Contenders:
     def call_on(self, tensor: torch.Tensor, case: Collective, name: str) -> Call:
         if name in (DEEPSPEED, DEEPSPEED_FP32):
             return self._deepspeed, (tensor,)
-        if name == GLOO or case.call == "dist":
+        if name == GLOO or case.through_dist:
             return dist.all_reduce, (tensor, dist.ReduceOp.SUM, self.gloo if name == GLOO else None)
         if name == MPI:
             from mpi4py import MPI as mpi  # noqa: N811
 
             return mpi.COMM_WORLD.Allreduce, (mpi.IN_PLACE, [tensor.numpy(), mpi.FLOAT])
-        if case.call == "all_gather":
-            source = tensor.numpy().copy()
-            return self._groups[name].all_gather, ([tensor.zero_().numpy()], source)
         if case.dtype == "bfloat16":
             arguments = (tensor.view(torch.int16).numpy(), "sum", case.dtype)
             return self._groups[name].all_reduce, arguments
@@ -144,7 +141,7 @@ def main(me: Rank, job: Job) -> list[float]:
     by_name = {case.name: case for case in CASES}
     turns = [(by_name[case], name) for case, name in job.turns]
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: turns[0][0].cpus])
-    contenders = _Contenders(me, job, any(case.call == "dist" for case, _ in turns))
+    contenders = _Contenders(me, job, any(case.through_dist for case, _ in turns))
     memory = torch.empty(max(case.message_bytes for case, _ in turns), dtype=torch.uint8)
     figures = [_measure(me, contenders, memory, case, name, job.seconds) for case, name in turns]
     contenders.close()

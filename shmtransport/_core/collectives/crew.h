@@ -14,7 +14,7 @@ typedef struct {
     struct shmt_helpers *helpers;
 } shmt_crew;
 
-#define SHMT_LEAST_PART_BYTES (64 * 1024)
+#define SHMT_LEAST_PART_BYTES (128 * 1024)
 
 void shmt_crew_share(shmt_crew *, shmt_task, void *subject, size_t length, size_t parts);
 

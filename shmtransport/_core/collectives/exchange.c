@@ -121,7 +121,8 @@ static shmt_outcome move_streams(exchange *work, size_t sent) {
     uint64_t longest = longest_stream(self);
     shmt_expect_work(self, longest);
     for (work->turn = 1;; work->turn++) {
-        shmt_crew_run(&self->crew, take_turn, work, shmt_least(longest, work->room), 1);
+        shmt_crew_run(&self->crew, take_turn, work, shmt_least(longest, work->room),
+                      2); /* in and out */
         if (work->turn * work->room >= longest) return SHMT_DONE;
         if (shmt_take_step(self) != SHMT_DONE) return SHMT_ENDED;
     }
