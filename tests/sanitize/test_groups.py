@@ -37,3 +37,4 @@ def test_collectives_are_right_and_a_scribble_only_ends_them(sanitizer, tmp_path
 def test_every_reader_gets_every_message(sanitizer, tmp_path):
     totals = totals_of(build_with(sanitizer, tmp_path, "fanout"))
     assert totals["delivered"] > totals["abandoned"] > 0
+    assert totals["detours"] > 0

@@ -1,7 +1,8 @@
 /* fanout SEED SECONDS
  *
- * One writer and several readers on one ring. Some messages are abandoned half way, and some
- * readers leave early. Prints its totals as JSON. */
+ * One writer and several readers on one ring. Some messages are abandoned half way, or take a
+ * detour, and some readers leave early. Prints its totals as JSON. */
+#include <sched.h>
 #include <string.h>
 #include <sys/socket.h>
 
@@ -18,7 +19,7 @@ typedef struct {
     uint64_t digest; /* of the numbers of the messages that were sent, or that came */
 } party;
 
-static atomic_ulong delivered, abandoned;
+static atomic_ulong delivered, abandoned, detours;
 
 static shmt_part message_for(const party *self, uint32_t number) {
     uint64_t seed = mix(self->seed, number);
@@ -34,6 +35,12 @@ static void wait_for(shmt_channel *channel, unsigned interest, bool idle) {
     channel->link->wait(channel, interest, shmt_now() + 2 * HANG_SECONDS * SHMT_SECOND, idle);
 }
 
+/* That needs a reader that has caught up, so it gives them a chance. */
+static bool take_detour(party *self) {
+    sched_yield();
+    return shmt_fanout_detour(self->channel);
+}
+
 static void write_all(party *self) {
     for (uint32_t number = 0; number < MESSAGES; number++) {
         shmt_part part = message_for(self, number);
@@ -41,8 +48,13 @@ static void write_all(party *self) {
         while ((status = shmt_send(self->channel, &part, 1)) == SHMT_AGAIN && number % 7 != 3)
             wait_for(self->channel, SHMT_WRITABLE, number % 2);
         if (status == SHMT_AGAIN) {
-            shmt_abandon(self->channel);
-            abandoned++;
+            if (number % 2 && take_detour(self)) {
+                self->digest = mix(self->digest, MESSAGES);
+                detours++;
+            } else {
+                shmt_abandon(self->channel);
+                abandoned++;
+            }
         } else {
             REQUIRE(status == SHMT_OK, "a send gave %d", status);
             self->digest = mix(self->digest, number);
@@ -60,7 +72,9 @@ static shmt_status read_one(party *self, bool idle) {
     char *data = allocate(length);
     while ((status = shmt_receive(self->channel, data)) == SHMT_AGAIN)
         wait_for(self->channel, SHMT_READABLE, idle);
-    if (status == SHMT_OK) {
+    if (status == SHMT_OK && !length) {
+        self->digest = mix(self->digest, MESSAGES); /* the mark of a detour */
+    } else if (status == SHMT_OK) {
         uint32_t number;
         memcpy(&number, data, sizeof number);
         shmt_part wanted = message_for(self, number);
@@ -112,6 +126,7 @@ static void run_round(uint64_t seed, unsigned sides) {
         parties[side] =
             (party){channel, side, seed, 3 * bytes, side > 1 && mix(seed, side) % 3 == 0, 0};
     }
+    shmt_fanout_reserve(parties[0].channel, 4);
     run_sides(run_party, parties, sizeof *parties, sides);
     for (unsigned side = 1; side < sides; side++) {
         REQUIRE(parties[side].leaves_early || parties[side].digest == parties[0].digest,
@@ -125,6 +140,7 @@ int main(int count, char **arguments) {
     int64_t until = shmt_now() + (int64_t)(atof(arguments[2]) * SHMT_SECOND);
     for (unsigned round = 0; round < MOST_SIDES || shmt_now() < until; round++)
         run_round(mix(strtoull(arguments[1], NULL, 10), round), 2 + round % (MOST_SIDES - 1));
-    printf("{\"delivered\": %lu, \"abandoned\": %lu}\n", delivered, abandoned);
+    printf("{\"delivered\": %lu, \"abandoned\": %lu, \"detours\": %lu}\n", delivered, abandoned,
+           detours);
     return 0;
 }
