@@ -103,7 +103,7 @@ class Switchboard:
     def serve_store(
         self, due: list[Any], values: dict[bytes, bytes], waiters: dict[bytes, Any], /
     ) -> list[Any]:
-        """Run a lone client's sets and gets, from `due` on. Return what was gathered but not run."""
+        """Run a lone client's sets and gets, from `due` on. Return those gathered but not run."""
     @staticmethod
     def post_to_store(
         pipe: Endpoint, timed: bool, number: int, operation: int, key: object, body: object, /
