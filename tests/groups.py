@@ -25,11 +25,13 @@ class DictStore:
             self.values[key] = value
             self.changed.notify_all()
 
-    def get(self, key):
+    def wait(self, keys, timeout):
         with self.changed:
-            if not self.changed.wait_for(lambda: key in self.values, PATIENCE):
-                raise TimeoutError(key)
-            return self.values[key]
+            if not self.changed.wait_for(lambda: keys[0] in self.values, timeout.total_seconds()):
+                raise TimeoutError(keys)
+
+    def get(self, key):
+        return self.values[key]
 
     def add(self, key, amount):
         self.values[key] = self.values.get(key, 0) + amount

@@ -8,6 +8,7 @@ import secrets
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from queue import Empty
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from shmtransport._pipe import Pipe
 from shmtransport._reception import Reception
 from shmtransport._server_socket import ServerSocket
 
+_LONGEST_WAIT_SECONDS = 365 * 24 * 3600
 _MESH_BYTES = 1 << 20  # of rings, for each rank and direction
 _RING_BYTES_RANGE = (4 << 10, 256 << 10)
 
@@ -56,8 +58,9 @@ class Formed:
 
 
 class _Noticeboard:
-    def __init__(self, store: Any, name: str, rank: int) -> None:
+    def __init__(self, store: Any, name: str, rank: int, deadline: Deadline) -> None:
         self._store = store
+        self._deadline = deadline
         self._rank = rank
         # Counted, so that a later group of that name does not read this one's notices.
         generation = store.add(f"shmtransport/group/{name}/{rank}", 1)
@@ -71,8 +74,10 @@ class _Noticeboard:
         self._store.set(f"{self._prefix}/{topic}/{self._rank}", json.dumps(content).encode())
 
     def read(self, topic: str, rank: int) -> Any:
+        key = f"{self._prefix}/{topic}/{rank}"
         try:
-            content = json.loads(self._store.get(f"{self._prefix}/{topic}/{rank}"))
+            self._store.wait([key], wait_of(self._deadline))
+            content = json.loads(self._store.get(key))
         except Exception as error:
             error.add_note(f"Rank {self._rank} was waiting for rank {rank} to join the group.")
             raise
@@ -96,6 +101,11 @@ class _Noticeboard:
             raise
 
 
+def wait_of(deadline: Deadline) -> timedelta:
+    """For a store's `wait`. To torch's, zero is no limit."""
+    return timedelta(seconds=max(deadline.left(at_most=_LONGEST_WAIT_SECONDS), 0.01))
+
+
 class _ToldError(Exception):
     """Another rank's failure, which is passed on in its own words."""
 
@@ -103,7 +113,8 @@ class _ToldError(Exception):
 def form(
     store: Any, name: str, rank: int, size: int, options: Options, timeout: float | None
 ) -> Formed:
-    board, deadline = _Noticeboard(store, name, rank), Deadline(timeout)
+    deadline = Deadline(timeout)
+    board = _Noticeboard(store, name, rank, deadline)
     with board.telling_of_failure(), contextlib.ExitStack() as unless_formed:
         cards = _exchange_cards(board, rank, size)
         me, names = cards[rank], [card.name for card in cards]

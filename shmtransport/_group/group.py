@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn, Self
 
@@ -24,13 +24,14 @@ Buffers = Buffer | Sequence[Buffer]
 
 _MOST_RANKS = 4096
 _CLOSE_SECONDS = 30.0
+_SMALL_BYTES = 64 << 10
 _DTYPE = struct.Struct("16s")
 
 
 class Group:
     """The ranks that make this call with one `store` and `name`.
 
-    `store` needs `set`, `get` and `add`, as `shmtransport.Store` and torch's stores have them.
+    `store` needs `set`, `get`, `wait` and `add`, as `shmtransport.Store` and torch's have them.
     Where a call takes a buffer for each rank, one buffer is split evenly.
     """
 
@@ -153,10 +154,35 @@ class Group:
 
     def send(self, buffer: Buffer, to: int, tag: int = 0, dtype: str | None = None) -> None:
         """It does not wait for the matching `recv`."""
-        routes, data, to = self._routes, as_bytes(buffer), self._peer("to", to)
+        send = self._sender(buffer, to, tag, dtype)
+        if outbox := self._routes.outboxes[to]:
+            outbox.add(lambda: send(self.timeout)).result()
+        else:
+            send(self.timeout)
+
+    def _post_send(self, buffer: Buffer, to: int, tag: int, dtype: str | None) -> Future[None]:
+        """`send` without any wait for room. The buffer is in use until the future is done."""
+        send, outbox = self._sender(buffer, to, tag, dtype), self._routes.outboxes[to]
+        if not outbox and memoryview(buffer).nbytes <= _SMALL_BYTES:
+            with contextlib.suppress(TimeoutError):
+                send(0)
+                done = Future[None]()
+                done.set_result(None)
+                return done
+        self._routes.mail.check_open()
+        return outbox.add(lambda: send(self._routes.timeout))
+
+    def _sender(
+        self, buffer: Buffer, to: int, tag: int, dtype: str | None
+    ) -> Callable[[float | None], None]:
+        routes, data, to, tag = self._routes, as_bytes(buffer), self._peer("to", to), _tag(tag)
         header = _DTYPE.pack(_dtype_of(dtype, buffer).encode())
-        routes.mail.send(to, USER, _tag(tag), Deadline(routes.timeout), header, data)
-        routes.count(to, len(data))
+
+        def send(timeout: float | None) -> None:
+            routes.mail.send(to, USER, tag, Deadline(timeout), header, data)
+            routes.count(to, len(data))
+
+        return send
 
     def recv(
         self, buffer: Buffer, source: int | None = None, tag: int = 0, dtype: str | None = None
@@ -261,6 +287,8 @@ def _tag(tag: int) -> int:
 
 def _dtype_of(given: str | None, *arguments: Any) -> str:
     """The one dtype of these buffers, or lists of them, in at most 16 bytes."""
+    if not isinstance(given, str | None):
+        raise TypeError(f'dtype must be a name such as "float32", not {given!r}')
     if given:
         return given.encode("ascii")[: _DTYPE.size].decode()
     found = set()
@@ -270,6 +298,7 @@ def _dtype_of(given: str | None, *arguments: Any) -> str:
                 try:
                     found.add(_native.dtype_of(buffer))
                 except TypeError:  # it can be moved, though not reduced
+                    as_bytes(buffer)
                     found.add(ascii(memoryview(buffer).format)[: _DTYPE.size])
     if len(found) != 1:
         raise TypeError(f"the buffers must have one dtype, not {sorted(found)}; or pass dtype=")
@@ -279,9 +308,15 @@ def _dtype_of(given: str | None, *arguments: Any) -> str:
 def _close(routes: Routes) -> None:
     if not routes.mail.is_open:
         return
+    deadline = Deadline(min(routes.timeout or _CLOSE_SECONDS, _CLOSE_SECONDS))
     with contextlib.ExitStack() as each:
         if routes.bridge:
             each.callback(routes.bridge.close)
-        each.callback(routes.mail.close, Deadline(_CLOSE_SECONDS))
+        each.callback(routes.mail.close, deadline)
         if routes.workspace:
-            each.callback(routes.workspace.close)
+            routes.workspace.close()
+        for to, outbox in list(routes.outboxes.items()):
+            if not outbox.await_empty(deadline):
+                raise TimeoutError(
+                    f"timed out: {routes.mail.names[to]} has not taken every message"
+                )

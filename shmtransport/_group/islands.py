@@ -15,6 +15,7 @@ from shmtransport._options import Deadline
 
 _HALVES = ("float16", "bfloat16")
 _NEWS_SECONDS = 0.05
+_LEADERS_GRACE_SECONDS = 1.0
 
 
 class Islands:
@@ -109,7 +110,10 @@ class Islands:
         if routes.workspace:
             sends = [partial if keep and self._leaders else None for keep in keeps]
             receives = [partial if is_kept else None, *[None] * (len(keeps) - 1)]
+            # The leader knows better who is late, so its time has to run out first.
+            routes.workspace.timeout = routes.timeout and routes.timeout + _LEADERS_GRACE_SECONDS
             routes.workspace.exchange(label, sends, receives)
+            routes.workspace.timeout = routes.timeout
         if is_kept and wide != dtype:
             _native.convert(data, dtype, partial, wide)
 

@@ -49,6 +49,8 @@ def as_bytes(buffer: Buffer, *, writable: bool = False) -> memoryview:
     view = memoryview(buffer)
     if not view.c_contiguous:
         raise ValueError("a buffer must be C-contiguous; pass a contiguous copy")
+    if view.format == "O":
+        raise TypeError("a buffer of Python objects holds only their addresses; pickle them")
     if writable and view.readonly:
         raise TypeError("a buffer that receives must be writable")
     return view.cast("B") if view.nbytes else memoryview(bytearray())

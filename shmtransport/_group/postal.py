@@ -18,6 +18,7 @@ from shmtransport import _native
 from shmtransport._errors import MismatchError, TransportError
 from shmtransport._group.mail import COLLECTIVE, Letter, Mail
 from shmtransport._group.medium import EVERYONE, Bridge, as_bytes
+from shmtransport._group.outbox import Outbox
 from shmtransport._group.workspace import Workspace
 from shmtransport._options import Deadline
 
@@ -37,6 +38,7 @@ class Routes:
     bridge: Bridge | None = None
     bridged: Sequence[int] = ()
     bytes_sent: collections.Counter[str] = field(default_factory=collections.Counter)
+    outboxes: dict[int, Outbox] = field(default_factory=lambda: collections.defaultdict(Outbox))
 
     def count(self, to: int, size: int) -> None:
         self.bytes_sent["shared" if self.mail.is_shared(to) else "socket"] += size

@@ -62,7 +62,7 @@ class Line:
     def _use_clock(self, timed: bool) -> None:
         self._timed = timed
         # A quick `tell`, for when there is room: post(number, operation, key, body) -> sent.
-        self.post = functools.partial(_native.Switchboard.post_to_store, self.pipe, timed)
+        self.post = functools.partial(_native.post_to_store, self.pipe, timed)
 
     def tell(
         self, operation: int, key: bytes, body: bytes, timeout: Timeout, number: int = 0

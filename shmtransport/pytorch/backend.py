@@ -211,18 +211,23 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     # Point to point. These take no turn among the collectives.
 
     def send(self, inputs: Any, to: int, tag: int = 0) -> Work:
-        def call(_: None, buffer: Any, dtype: str) -> None:
-            self._group.send(buffer, to, tag, dtype=dtype)
-
-        self._guarded(_prepare(_Step(call, None, single(inputs))))
-        return Finished(list(inputs), self._callbacks)
+        tensor = tensors.settled(single(inputs))
+        dtype = DTYPE_NAMES[tensors.common_dtype(tensors.listed(tensor))]
+        staging = tensors.Staging(None, tensor)
+        post = functools.partial(self._group._post_send, staging.read, to, tag, dtype)
+        posted = self._guarded(post)
+        if posted.done() and not posted.exception():
+            return Finished(list(inputs), self._callbacks)
+        # Naming `staging` there keeps its tensors alive until the send has ended.
+        outcome = self._outcome_of(posted, lambda: staging and posted.result())
+        return Work(outcome, list(inputs), self._callbacks)
 
     def recv(self, outputs: Any, source: int | None, tag: int = 0) -> Work:
         tensor = tensors.settled(single(outputs))
         dtype = DTYPE_NAMES[tensors.common_dtype(tensors.listed(tensor))]
         staging = tensors.Staging(tensor, None)
         post = functools.partial(self._group._post_receive, staging.written, source, tag, dtype)
-        posted, outcome = self._guarded(post), concurrent.futures.Future[int]()
+        posted = self._guarded(post)
 
         def take() -> int:
             if posted.cancelled():
@@ -232,15 +237,22 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             staging.write_back()
             return rank
 
-        def arrive(_: object) -> None:
+        outcome, outputs = self._outcome_of(posted, take), tensors.listed(tensor)
+        return Receipt(outcome, outputs, self._callbacks, self._group.timeout, posted.cancel)
+
+    def _outcome_of(
+        self, posted: concurrent.futures.Future[Any], finish: Callable[[], Any]
+    ) -> concurrent.futures.Future[Any]:
+        outcome = concurrent.futures.Future[Any]()
+
+        def pass_on(_: object) -> None:
             try:
-                outcome.set_result(self._guarded(take))
+                outcome.set_result(self._guarded(finish))
             except Exception as error:
                 outcome.set_exception(error)
 
-        posted.add_done_callback(arrive)
-        outputs = tensors.listed(tensor)
-        return Receipt(outcome, outputs, self._callbacks, self._group.timeout, posted.cancel)
+        posted.add_done_callback(pass_on)
+        return outcome
 
     def recv_anysource(self, outputs: Any, tag: int = 0) -> Work:
         return self.recv(outputs, None, tag)
@@ -297,9 +309,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def abort(self) -> None:
         """Calls that have been made fail."""
         atexit.unregister(self._end_with_the_process)
-        self._group.close()
-        self._worker.stop()
-        self._callbacks.shutdown(wait=False)
+        try:
+            self._guarded(self._group.close)
+        finally:
+            self._worker.stop()
+            self._callbacks.shutdown(wait=False)
 
     def _end_with_the_process(self) -> None:
         """A thread that is inside torch while the interpreter ends would abort the process."""

@@ -411,7 +411,6 @@ static PyMethodDef methods[] = {
     METHOD("gather", switchboard_gather, METH_O, NULL),
     METHOD("sweep", switchboard_sweep, METH_NOARGS, NULL),
     METHOD("serve_store", switchboard_serve_store, METH_VARARGS, NULL),
-    METHOD("post_to_store", store_post, METH_FASTCALL | METH_STATIC, NULL),
     METHOD("wake", switchboard_wake, METH_NOARGS, NULL),
     METHOD("close", switchboard_close, METH_NOARGS, NULL),
     {0},

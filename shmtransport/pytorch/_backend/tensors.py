@@ -84,7 +84,7 @@ class Staging:
     """The memory for one call. A tensor is copied only if it has to be."""
 
     def __init__(self, written: Operand, read: Operand) -> None:
-        self._copies: list[Tensor] = []  # a view does not keep its memory alive
+        self._kept = listed(written) + listed(read)  # a view does not keep its memory alive
         self._owed: list[tuple[Tensor, Tensor]] = []
         self._spans: list[tuple[int, int]] = []
         self.written: Any = _each(self._for_writing, written)
@@ -113,7 +113,7 @@ class Staging:
 
     def _copy(self, tensor: Tensor) -> Tensor:
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-        self._copies.append(copy)
+        self._kept.append(copy)
         return copy
 
 

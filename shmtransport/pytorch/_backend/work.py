@@ -90,6 +90,9 @@ class Receipt(Work):
                 self._outcome.exception(self._timeout)
             except TimeoutError:
                 self._give_up()
+            except BaseException:  # Ctrl-C; or this would take the next receive's message
+                self._give_up()
+                raise
         return super().wait(timeout)
 
     def source_rank(self) -> int:

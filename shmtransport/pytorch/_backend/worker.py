@@ -20,7 +20,8 @@ class Worker:
     """
 
     def __init__(self) -> None:
-        self.turn = threading.Lock()  # held by whoever runs a job
+        # Held by whoever runs a job. A signal's handler gets past it, and the group refuses that.
+        self.turn = threading.RLock()
         self.unfinished: set[concurrent.futures.Future[None]] = set()
         self._jobs: queue.SimpleQueue[tuple[Job, concurrent.futures.Future[None]] | None]
         self._jobs = queue.SimpleQueue()

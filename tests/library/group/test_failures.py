@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import shmtransport
@@ -173,3 +175,18 @@ def test_a_kept_error_can_be_collected_with_the_views_in_its_traceback():
         os.write(1, b"collected")
     """
     assert play_out(play, ["uds", "uds"], 1) == ["collected"]
+
+
+def test_a_leader_that_stops_in_a_reduction_is_named_on_the_other_host():
+    play = """
+    def play(group, victim):
+        from shmtransport._group.postal import Postal
+        if group.rank == victim:
+            Postal.reduce = lambda *_: (time.sleep(3), os._exit(0))
+        group.barrier()
+        group.timeout = 0.5
+        group.all_reduce(bytearray(8))
+    """
+    lines = play_out(play, [0, 1, 0, 1], 1)
+    assert len(lines) == 3
+    assert all(re.match(r"TimeoutError: .* waiting for rank 1 ", line) for line in lines), lines

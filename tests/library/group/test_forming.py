@@ -89,6 +89,14 @@ def test_a_rank_that_cannot_join_fails_all_the_others_with_its_reason():
     assert all("rank 2 could not join the group: NoTransportError" in str(e) for e in errors[:2])
 
 
+def test_the_timeout_bounds_the_wait_for_a_rank_that_never_comes():
+    with (
+        shmtransport.Store("127.0.0.1", 0, is_master=True, timeout=None) as store,
+        pytest.raises(TimeoutError, match="waiting for rank 1 to join"),
+    ):
+        Group(store, 0, 2, 0.05)
+
+
 def test_ranks_that_disagree_on_the_size_are_told():
     store = DictStore()
     errors = outcomes(lambda rank, size: Group(store, rank, size, PATIENCE), range(2), [2, 3])

@@ -160,6 +160,8 @@ def test_splits_that_do_not_match_raise_on_every_rank(layout):
         (lambda group: group.all_reduce(np.ones(4, ">f4")), TypeError),
         (lambda group: group.all_reduce(bytearray(5), dtype="float32"), ValueError),
         (lambda group: group.broadcast(bytearray(1), 9), ValueError),
+        (lambda group: group.broadcast(np.array([None]), 0), TypeError),
+        (lambda group: group.broadcast(np.ones(1), 0, np.float64), TypeError),
         (lambda group: group.reduce(bytearray(1), -1), ValueError),
         (lambda group: group.all_gather([bytearray(1)] * 9, b"a"), ValueError),
         (lambda group: group.all_gather(np.ones(group.size, "f4"), np.ones(1, "i4")), TypeError),

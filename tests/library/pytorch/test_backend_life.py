@@ -13,7 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shmtransport import PeerDiedError, _interfaces
+from shmtransport import BusyError, PeerDiedError, _interfaces
+from shmtransport._group import mail
 from shmtransport.pytorch._backend.gloo import GlooBridge
 from support import PATIENCE, ROOT, in_namespaces, run
 from torch_ranks import job, join
@@ -112,9 +113,9 @@ def test_one_store_serves_group_after_group(tmp_path):
 
 def join_alone(_, rank):
     store = dist.HashStore()
-    store.set_timeout(datetime.timedelta(milliseconds=50))
+    limit = datetime.timedelta(milliseconds=50)
     with pytest.raises(RuntimeError, match=f"waiting for rank {1 - rank} to join"):
-        dist.init_process_group("shm", store=store, rank=rank, world_size=2)
+        dist.init_process_group("shm", store=store, rank=rank, world_size=2, timeout=limit)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -289,3 +290,58 @@ def test_two_hosts_share_memory_within_and_use_gloo_between(tmp_path):
         "2 shm-memfd gloo local gloo",
         "3 gloo shm-memfd gloo local",
     ]
+
+
+def drop_a_receive(rank):
+    if rank == 1:
+        dist.barrier()
+        dist.send(torch.ones(1000), 0)
+        dist.send(torch.ones(1), 0)
+        return True
+    dist.irecv(torch.empty(1000), 1)
+    others = [torch.zeros(1000) for _ in range(50)]
+    dist.barrier()
+    dist.recv(torch.empty(1), 1)
+    return not any(other.any() for other in others)
+
+
+def interrupt(rank):
+    def handle(*_):
+        assert isinstance(failure_of(dist.barrier), BusyError)
+        dist.send(torch.ones(1), 1)
+
+    tensor = torch.zeros(1)
+    if rank == 1:
+        dist.recv(tensor, 0)
+        dist.barrier()
+        dist.recv(tensor, 0)
+        dist.send(tensor + 1, 0)
+        return 2
+    signal.signal(signal.SIGALRM, handle)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    dist.barrier()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    with pytest.raises(KeyboardInterrupt):
+        dist.recv(torch.zeros(1), 1)
+    dist.send(torch.ones(1), 1)
+    dist.recv(tensor, 1)
+    return tensor.item()
+
+
+def send_more_than_is_held(rank):
+    mail.MOST_UNCLAIMED_BYTES = 1 << 20
+    sends = [dist.isend(torch.full((1 << 20,), float(number)), 1 - rank) for number in range(4)]
+    dist.isend(torch.full((1,), 4.0), 1 - rank)
+    received = [*(torch.empty(1 << 20) for _ in sends), torch.empty(1)]
+    for tensor in received:
+        dist.recv(tensor, 1 - rank)
+    assert all(send.wait() for send in sends)
+    return [tensor.unique().item() for tensor in received]
+
+
+def test_receives_and_sends_that_are_dropped_interrupted_or_held_back():
+    with job(2) as ranks:
+        assert ranks.run(drop_a_receive) == [True, True]
+        assert ranks.run(interrupt) == [2, 2]
+        assert ranks.run(send_more_than_is_held) == [[0, 1, 2, 3, 4]] * 2
