@@ -14,6 +14,10 @@ SIDE_BYTES: int
 SILENCE_SECONDS: int
 
 def prepare_tcp(sock: socket, /) -> None: ...
+def post_to_store(
+    pipe: Endpoint, timed: bool, number: int, operation: int, key: object, body: object, /
+) -> bool:
+    """Send a store's small request at once, or nothing."""
 def combine(
     output: Buffer, inputs: Sequence[Buffer], op: str, dtype: str, divisor: int = 0
 ) -> None:
@@ -104,11 +108,6 @@ class Switchboard:
         self, due: list[Any], values: dict[bytes, bytes], waiters: dict[bytes, Any], /
     ) -> list[Any]:
         """Run a lone client's sets and gets, from `due` on. Return those gathered but not run."""
-    @staticmethod
-    def post_to_store(
-        pipe: Endpoint, timed: bool, number: int, operation: int, key: object, body: object, /
-    ) -> bool:
-        """Send a small request at once, or nothing. For any thread."""
     def wake(self) -> None: ...
     def close(self) -> None: ...
 
