@@ -19,7 +19,7 @@ except ModuleNotFoundError as error:
         "shmtransport.pytorch needs torch: pip install 'shmtransport[torch]'", name="torch"
     ) from error
 from torch import Tensor
-from torch._C._distributed_c10d import AllreduceOptions, ReduceOp
+from torch._C._distributed_c10d import ReduceOp
 
 import shmtransport_autoload
 from shmtransport._group.report import GroupSelection, GroupStats
@@ -85,12 +85,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     # Reductions
 
     def allreduce(self, inputs: Any, opts: Any = None, *, op: Any = None) -> Work:
-        # What an inference loop calls, so it goes without the general path's staging.
         if (
-            type(opts) is AllreduceOptions
-            and not (opts.asyncOp or self._worker.unfinished)
+            self._is_direct(opts)
             and opts.reduceOp == _SUM
-            and opts.timeout.days < 0
             and len(inputs) == 1
             and (buffer := as_it_lies(inputs[0]))
         ):
@@ -155,6 +152,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         return self.all_gather_single_coalesced([by_rank(outputs)], [single(inputs)], opts)
 
     def all_gather_single(self, whole: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        if self._moves_directly(self._group.all_gather, whole, tensor, opts):
+            return self._done
         return self.all_gather_single_coalesced([whole], [tensor], opts)
 
     def allgather_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
@@ -193,6 +192,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     ) -> Work:
         written = arguments.split(output, output_sizes, self.size())
         read = arguments.split(whole, input_sizes, self.size())
+        is_even = written is output and read is whole
+        if is_even and self._moves_directly(self._group.all_to_all, output, whole, opts):
+            return self._done
         return self._collective(opts, _Step(self._exchange, written, read), results=[output])
 
     def _exchange(self, outputs: Any, inputs: Any, dtype: str) -> None:
@@ -258,6 +260,22 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         return self.recv(outputs, None, tag)
 
     # Running a call
+
+    def _is_direct(self, opts: Any) -> bool:
+        """Whether a call may skip the general path, which after a layer's work is out of cache."""
+        is_waited_for = not getattr(opts, "asyncOp", True)
+        return is_waited_for and not self._worker.unfinished and opts.timeout.days < 0
+
+    def _moves_directly(self, call: Any, output: Tensor, source: Tensor, opts: Any) -> bool:
+        """Make the call, and return True, if it needs neither the worker nor a copy."""
+        if not (self._is_direct(opts) and (buffers := tensors.as_they_lie(output, source))):
+            return False
+        try:
+            with self._worker.turn:
+                call(*buffers, dtype=DTYPE_NAMES[source.dtype])
+        except errors.FAILURES as error:
+            raise self._for_torch(error) from None
+        return True
 
     def _collective(self, opts: Any, *steps: _Step, results: list[Tensor] | None = None) -> Work:
         jobs = list(map(_prepare, steps))

@@ -75,6 +75,16 @@ def as_it_lies(tensor: Tensor) -> memoryview | None:
     return None
 
 
+def as_they_lie(output: Tensor, source: Tensor) -> tuple[memoryview, memoryview] | None:
+    """The same for two tensors, if they have one dtype and do not overlap."""
+    written, read = as_it_lies(output), as_it_lies(source)
+    if written and read and output.dtype is source.dtype:
+        distance = source.data_ptr() - output.data_ptr()
+        if not -len(read) < distance < len(written):
+            return written, read
+    return None
+
+
 def _is_plain(tensor: Tensor) -> bool:
     """Whether its bytes are its values, in order."""
     return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
