@@ -1,4 +1,4 @@
-"""Message pipes between processes: over shared memory where it works, else over sockets."""
+"""Pipes, broadcast and collectives: over shared memory where it works, else over sockets."""
 
 import importlib
 

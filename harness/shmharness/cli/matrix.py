@@ -49,7 +49,7 @@ def matrix(
     from shmharness.matrix import load, select
 
     cells = select(load(name), only, shard)
-    cpus_each = 4 if any(cell.suite == "rpc" for cell in cells) else 1
+    cpus_each = 4 if any(cell.runs_pytorchs_tests for cell in cells) else 1
     return execute(
         cells,
         range(seed, seed + repeat),

@@ -98,7 +98,9 @@ static PyObject *prepare_tcp(PyObject *module, PyObject *sock) {
     Py_RETURN_NONE;
 }
 
-static PyMethodDef functions[] = {{"prepare_tcp", prepare_tcp, METH_O, NULL}, METHOD("post_to_store", store_post, METH_FASTCALL, NULL), {0}};
+static PyMethodDef functions[] = {{"prepare_tcp", prepare_tcp, METH_O, NULL},
+                                  METHOD("post_to_store", store_post, METH_FASTCALL, NULL),
+                                  {0}};
 
 static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
