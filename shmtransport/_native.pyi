@@ -18,6 +18,7 @@ def post_to_store(
     pipe: Endpoint, timed: bool, number: int, operation: int, key: object, body: object, /
 ) -> bool:
     """Send a store's small request at once, or nothing."""
+
 def combine(
     output: Buffer, inputs: Sequence[Buffer], op: str, dtype: str, divisor: int = 0
 ) -> None:

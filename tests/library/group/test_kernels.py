@@ -6,8 +6,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reductions import FLOATS, PAIRS, expected, narrow, random_items, widen
 
+from reductions import FLOATS, PAIRS, expected, narrow, random_items, widen
 from shmtransport import _native
 
 

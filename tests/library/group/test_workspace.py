@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reductions import PAIRS, expected, random_items
 
+from reductions import PAIRS, expected, random_items
 from shmtransport import _native
 from shmtransport._errors import (
     BusyError,
