@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from shmharness.bench import allreduce
-from shmharness.bench.allreduce_cases import DEEPSPEED, DEEPSPEED_FP32, MPI
+from shmharness.bench.allreduce.cases import DEEPSPEED, DEEPSPEED_FP32, MPI
 from shmharness.bench.cases import OURS
 
 

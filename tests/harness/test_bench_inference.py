@@ -7,8 +7,9 @@ import sys
 import pytest
 import torch
 
-from shmharness.bench import inference_rank, inference_summary
-from shmharness.bench.inference_settings import Report, Settings
+from shmharness.bench.inference import rank as inference_rank
+from shmharness.bench.inference import summary as inference_summary
+from shmharness.bench.inference.settings import Report, Settings
 from shmharness.cli import bench_inference
 from shmharness.errors import CannotRunError
 from support import SHMHARNESS, in_namespaces, shmharness

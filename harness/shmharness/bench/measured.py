@@ -32,3 +32,18 @@ class Figures:
 def in_turn(contenders: Sequence[str], round_number: int) -> Iterator[str]:
     """Forth and back by rounds, so that a machine's moods touch them alike."""
     return reversed(contenders) if round_number % 2 else iter(contenders)
+
+
+def from_rounds(
+    cases: Sequence[Case],
+    rounds: dict[str, list[list[float]]],
+    idle_target: float,
+    missing_peers: dict[str, str],
+) -> Figures:
+    """A contender's round has the seconds of each case, and then its idle percentage."""
+    measured = [
+        Measured(case, {name: [each[index] for each in taken] for name, taken in rounds.items()})
+        for index, case in enumerate(cases)
+    ]
+    idle = {name: statistics.median(each[-1] for each in taken) for name, taken in rounds.items()}
+    return Figures(measured, idle, idle_target, missing_peers)

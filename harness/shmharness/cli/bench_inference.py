@@ -54,17 +54,18 @@ def inference(ranks: int | None, backends: tuple[str, ...], as_json: bool, **mod
     """SuperBench's distributed inference: layers that compute, communicate and activate."""
     from rich.console import Console
 
-    from shmharness.bench import inference, inference_summary
-    from shmharness.bench.inference_settings import Settings
+    from shmharness.bench import inference
+    from shmharness.bench.inference import summary
+    from shmharness.bench.inference.settings import Settings
 
     settings = Settings(
         ranks=inference.count_ranks(ranks), backends=tuple(dict.fromkeys(backends)), **model
     )
     reports = inference.run(settings)
-    results = inference_summary.summarise(settings, reports)
+    results = summary.summarise(settings, reports)
     if inference.is_first_rank():
         if as_json:
             click.echo(json.dumps(results, indent=2))
         else:
-            inference_summary.show(results, Console())
+            summary.show(results, Console())
     return 0 if results["agree"] else 1

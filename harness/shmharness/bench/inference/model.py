@@ -8,7 +8,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from shmharness.bench.inference_settings import Settings
+from shmharness.bench.inference.settings import Settings
 
 dist: Any = torch.distributed
 Kernel = Callable[[Tensor], Tensor]

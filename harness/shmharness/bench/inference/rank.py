@@ -11,8 +11,8 @@ import torch
 import torch.distributed
 
 import shmtransport.pytorch.backend  # noqa: F401 (or "shm" is unknown where autoloading is off)
-from shmharness.bench import inference_model
-from shmharness.bench.inference_settings import ALONE, Report, Settings
+from shmharness.bench.inference import model
+from shmharness.bench.inference.settings import ALONE, Report, Settings
 from shmharness.bench.measured import in_turn
 from shmharness.bench.ranks import Rank
 from shmharness.errors import CannotRunError
@@ -45,7 +45,7 @@ def measure(settings: Settings, meeting: str, rank: int, local_rank: int) -> lis
     with torch.no_grad():
         seconds = _time_in_turns(settings, steps)
         outputs = [steps[name]().double().cpu() for name in groups]
-    outputs.append(inference_model.expected_output(settings, rank))
+    outputs.append(model.expected_output(settings, rank))
     counters = groups["shm"].stats._asdict() if "shm" in groups else {}
     report = Report(seconds, largest_difference(outputs), _tolerance(settings), counters)
 
@@ -60,11 +60,11 @@ def _make_steps(
 ) -> dict[str, Step]:
     def make(group: Any, on_gpu: bool) -> Step:
         device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
-        step = inference_model.make_step(settings, shards(device), group)
+        step = model.make_step(settings, shards(device), group)
         return _synchronised(step, device) if on_gpu else step
 
     # Shared, so that no backend has its weights in luckier memory.
-    shards = functools.cache(functools.partial(inference_model.Shard, settings, rank))
+    shards = functools.cache(functools.partial(model.Shard, settings, rank))
     steps = {name: make(group, name == "nccl") for name, group in groups.items()}
     return {ALONE: make(None, settings.backends == ("nccl",))} | steps
 

@@ -3,7 +3,7 @@
 import os
 
 from shmharness.bench import ranks
-from shmharness.bench.inference_settings import Report, Settings
+from shmharness.bench.inference.settings import Report, Settings
 from shmharness.errors import CannotRunError
 
 _USUAL_RANKS = 2
@@ -29,14 +29,14 @@ def count_ranks(asked: int | None) -> int:
 def run(settings: Settings) -> list[Report]:
     """Return every rank's report."""
     ranks.need_torch(on_loopback=not _is_launched())
-    from shmharness.bench import inference_rank
+    from shmharness.bench.inference import rank
 
     if _is_launched():
-        inference_rank.check_devices(settings, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+        rank.check_devices(settings, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
         local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-        return inference_rank.measure(settings, "env://", int(os.environ["RANK"]), local_rank)
-    inference_rank.check_devices(settings, settings.ranks)
-    reports = ranks.launch(settings.ranks, None, inference_rank.main, settings)
+        return rank.measure(settings, "env://", int(os.environ["RANK"]), local_rank)
+    rank.check_devices(settings, settings.ranks)
+    reports = ranks.launch(settings.ranks, None, rank.main, settings)
     if not reports:
         raise CannotRunError("a rank failed or was killed")
     return reports

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-import statistics
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
@@ -14,11 +13,11 @@ import torch.distributed
 from shmharness.bench.cases import OURS, Case
 from shmharness.bench.ranks import Rank
 from shmharness.bench.store import PAIRS, PREFIXED_GETS, SETS, TCP_NAGLE, TCP_STORE
+from shmharness.bench.timing import Batches, idle_percent
 from shmtransport.pytorch import Store
 
 dist: Any = torch.distributed
 _HOST = "127.0.0.1"
-_LEAST_BATCHES = 4  # the first one warms up, and is not counted
 
 
 def main(
@@ -43,9 +42,7 @@ def _serve(contender: str, client: Connection, seconds: float) -> None:
         _allow_nagle()
     client.send(None)
     client.recv()  # it has finished, and is still connected
-    before, started = time.process_time(), time.perf_counter()
-    time.sleep(max(seconds, 0.1))
-    client.send(100 * (time.process_time() - before) / (time.perf_counter() - started))
+    client.send(idle_percent(time.sleep, max(seconds, 0.1)))
 
 
 def _use(contender: str, master: Connection, cases: Sequence[Case], seconds: float) -> list[float]:
@@ -86,17 +83,16 @@ def _time_case(store: Any, case: Case, seconds: float) -> float:
     keys = [f"key-{number}" for number in range(case.batch)]
     value = os.urandom(case.message_bytes)
     store.multi_set(keys, [value] * len(keys))
-    batches: list[float] = []
-    while len(batches) < _LEAST_BATCHES or sum(batches[1:]) < seconds:
+    batches = Batches(seconds)
+    while batches.wants_more():
         if case in (SETS, PAIRS):
             value = os.urandom(case.message_bytes)
         run_batch = {SETS.name: _sets, PAIRS.name: _pairs}.get(case.name, _gets)
-        started = time.perf_counter()
-        last = run_batch(store, keys, value)
-        batches.append(time.perf_counter() - started)
+        with batches:
+            last = run_batch(store, keys, value)
         if last != value:
             raise SystemExit("what came back is not what was set")
-    return statistics.median(batches[1:]) / case.batch
+    return batches.median() / case.batch
 
 
 def _sets(store: Any, keys: list[str], value: bytes) -> Any:

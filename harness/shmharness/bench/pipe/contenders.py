@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import shmtransport
-from shmharness.bench.cases import ICEORYX, MPI, OURS, SOCKET
+from shmharness.bench.cases import OURS
+from shmharness.bench.pipe.cases import ICEORYX, MPI, SOCKET
 
 
 class Place(NamedTuple):

@@ -1,16 +1,15 @@
 """`MessageQueue` beside vLLM's, and beside Gloo's `broadcast_object_list`."""
 
-import contextlib
 import importlib.util
-import time
 from collections.abc import Callable, Sequence
 
-from shmharness.bench import ranks
-from shmharness.bench.cases import GLOO, OURS, VLLM, Case
+from shmharness.bench import ranks, timing
+from shmharness.bench.cases import GLOO, OURS, Case
 from shmharness.bench.measured import Figures, Measured, in_turn
 from shmharness.errors import CannotRunError
 from shmtransport import MessageQueue
 
+VLLM = "vLLM"
 _IDLE_TARGET_PERCENT = 1.0
 _MEASURES = ("send", "receive", "paced send", "paced receive", "streaming")
 _TARGETS = {
@@ -38,7 +37,7 @@ def run(
     cases: Sequence[Case], rounds: int, seconds: float, on_progress: Callable[[str], None]
 ) -> Figures:
     ranks.need_torch()
-    from shmharness.bench import broadcast_rank
+    from shmharness.bench.broadcast import rank
 
     missing = {}
     if not all(map(importlib.util.find_spec, ("vllm", "zmq"))):
@@ -50,24 +49,20 @@ def run(
             for name in in_turn(contenders, number):
                 on_progress(f"round {number + 1} of {rounds}: {size} ranks, {name}")
                 timeout = ranks.TIMEOUT + seconds
-                figures = ranks.launch(size, timeout, broadcast_rank.main, name, seconds)
+                figures = ranks.launch(size, timeout, rank.main, name, seconds)
                 if not figures:
                     raise CannotRunError(f"{name} did not finish with {size} ranks")
                 for result in results:
                     if result.case.ranks == size:
                         result.seconds[name].append(figures[result.case.name.partition(", ")[2]])
-    idle = {OURS: _idle_percent(max(1.0, 10 * seconds))}
+    idle = {OURS: _idle_percent(timing.idle_span(seconds))}
     return Figures(results, idle, _IDLE_TARGET_PERCENT, missing)
 
 
 def _idle_percent(seconds: float) -> float:
-    """The share of one CPU that this process takes while it waits in `dequeue`."""
     with (
         MessageQueue(1, 1) as writer,
         MessageQueue.create_from_handle(writer.export_handle(), 0) as reader,
     ):
         reader.wait_until_ready()
-        before = time.process_time()
-        with contextlib.suppress(TimeoutError):
-            reader.dequeue(seconds)
-        return 100 * (time.process_time() - before) / seconds
+        return timing.idle_percent(reader.dequeue, seconds)

@@ -2,15 +2,13 @@
 
 import os
 import random
-import statistics
 import sys
-import time
 from pathlib import Path
 
-from shmharness.bench.cases import PIPE_CASES, Case
-from shmharness.bench.contenders import OPENERS, Ends, Place
-
-_LEAST_BATCHES = 4  # the first one warms up, and is not counted
+from shmharness.bench.cases import Case
+from shmharness.bench.pipe.cases import CASES
+from shmharness.bench.pipe.contenders import OPENERS, Ends, Place
+from shmharness.bench.timing import Batches
 
 
 def _run_batch(
@@ -47,21 +45,20 @@ def measure(case: Case, place: Place, ends: Ends, seconds: float) -> float:
     block = random.Random(0).randbytes(min(case.message_bytes, 1 << 20))
     outgoing = bytearray(block) * (case.message_bytes // len(block))
     incoming, go_on = bytearray(case.message_bytes), bytearray(b"\1")
-    batches: list[float] = []
+    batches = Batches(seconds)
     while go_on[0]:
-        started = time.perf_counter()
-        _run_batch(case, leads, ends, outgoing, incoming)
-        go_on[0] = len(batches) + 1 < _LEAST_BATCHES or sum(batches[1:]) < seconds
-        _pass_round(go_on, leads, ends)
-        batches.append(time.perf_counter() - started)
+        go_on[0] = batches.wants_more(under_way=1)
+        with batches:
+            _run_batch(case, leads, ends, outgoing, incoming)
+            _pass_round(go_on, leads, ends)
     if (case.pattern == "lap" or not leads) and incoming != outgoing:
         raise SystemExit("what arrived is not what was sent")
     laps = case.batch + (case.pattern == "lap")  # the flag makes a lap too
-    return statistics.median(batches[1:]) / laps
+    return batches.median() / laps
 
 
 def main(contender: str, case_name: str, folder: str, seconds: str, rank: str = "") -> None:
-    case = next(case for case in PIPE_CASES if case.name == case_name)
+    case = next(case for case in CASES if case.name == case_name)
     number = int(rank or os.environ["OMPI_COMM_WORLD_RANK"])
     if rank:  # mpirun does its own binding
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: case.cpus])

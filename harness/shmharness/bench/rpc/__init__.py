@@ -1,15 +1,27 @@
 """torch RPC on our plugin, beside each choice of stock transport and channel."""
 
-import statistics
 from collections.abc import Callable, Sequence
 
 import shmtransport
 from shmharness.bench import ranks
-from shmharness.bench.cases import OURS, RPC_CASES, RPC_CONTENDERS, Case
-from shmharness.bench.measured import Figures, Measured, in_turn
+from shmharness.bench.cases import OURS, Case
+from shmharness.bench.measured import Figures, from_rounds, in_turn
 from shmharness.errors import CannotRunError
 
-CASES = RPC_CASES
+_STOCK_SHM, _STOCK_UV = (
+    [f"{transport} + {channel}" for channel in ("basic", "cma", "mpt_uv")]
+    for transport in ("shm", "uv")
+)
+_CONTENDERS = (OURS, *_STOCK_SHM, *_STOCK_UV)
+_EMPTY_TARGETS = dict.fromkeys(_STOCK_SHM, 1.0) | dict.fromkeys(_STOCK_UV, 2.0)
+_TENSOR_TARGETS = dict.fromkeys(_STOCK_SHM + _STOCK_UV, 1.0)
+
+CASES = (
+    Case("empty call", "lap", 0, 50, _EMPTY_TARGETS, _CONTENDERS),
+    Case("1 MiB tensor", "lap", 1 << 20, 20, _TENSOR_TARGETS, _CONTENDERS),
+    Case("64 MiB tensor", "lap", 64 << 20, 1, _TENSOR_TARGETS, _CONTENDERS),
+)
+
 _IDLE_TARGET_PERCENT = 2.0
 
 
@@ -17,7 +29,7 @@ def run(
     cases: Sequence[Case], rounds: int, seconds: float, on_progress: Callable[[str], None]
 ) -> Figures:
     _prepare()
-    taken: dict[str, list[list[float]]] = {name: [] for name in RPC_CONTENDERS}
+    taken: dict[str, list[list[float]]] = {name: [] for name in _CONTENDERS}
     missing = {}
     for number in range(rounds):
         for name in in_turn(list(taken), number):
@@ -29,12 +41,7 @@ def run(
             else:
                 del taken[name]
                 missing[name] = "its workers failed; in a container, cma may need SYS_PTRACE"
-    measured = [
-        Measured(case, {name: [each[index] for each in taken[name]] for name in taken})
-        for index, case in enumerate(cases)
-    ]
-    idle = {name: statistics.median(each[-1] for each in taken[name]) for name in taken}
-    return Figures(measured, idle, _IDLE_TARGET_PERCENT, missing)
+    return from_rounds(cases, taken, _IDLE_TARGET_PERCENT, missing)
 
 
 def _prepare() -> None:
@@ -49,7 +56,7 @@ def _prepare() -> None:
 
 def _measure(contender: str, cases: Sequence[Case], seconds: float) -> list[float] | None:
     """Return the seconds for a call in each case, and then the callee's idle percentage."""
-    from shmharness.bench import rpc_rank
+    from shmharness.bench.rpc import rank
 
     timeout = ranks.TIMEOUT + 2 * len(cases) * seconds
-    return ranks.launch(2, timeout, rpc_rank.main, contender, cases, seconds)
+    return ranks.launch(2, timeout, rank.main, contender, cases, seconds)

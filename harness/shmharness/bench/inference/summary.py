@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from shmharness.bench.inference_settings import ALONE, Report, Settings
+from shmharness.bench.inference.settings import ALONE, Report, Settings
 
 _PERMILLES = {"p50": 500, "p90": 900, "p95": 950, "p99": 990, "p99.9": 999}
 _TARGET = 0.85

@@ -1,24 +1,20 @@
 """all_reduce beside DeepSpeed's, Open MPI's and Gloo's, all in the same processes."""
 
-import contextlib
-import importlib.util
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import shmtransport
-from shmharness.bench import allreduce_deepspeed, ranks
-from shmharness.bench.allreduce_cases import CASES, DEEPSPEED, DEEPSPEED_FP32, MPI, Collective
+from shmharness.bench import mpi, ranks, timing
+from shmharness.bench.allreduce import deepspeed
+from shmharness.bench.allreduce.cases import CASES, DEEPSPEED, DEEPSPEED_FP32, MPI, Collective
 from shmharness.bench.cases import OURS
 from shmharness.bench.measured import Figures, Measured, in_turn
-from shmharness.bench.pipe import MPIRUN
 from shmharness.errors import CannotRunError
 
 __all__ = ["CASES", "run"]
@@ -30,7 +26,7 @@ def run(
     cases: Sequence[Collective], rounds: int, seconds: float, on_progress: Callable[[str], None]
 ) -> Figures:
     ranks.need_torch()
-    from shmharness.bench import allreduce_rank
+    from shmharness.bench.allreduce import rank
 
     missing, library = _find_peers(cases, on_progress)
     results = []
@@ -49,33 +45,31 @@ def run(
                 if (result.case.ranks, result.case.cpus) == (size, cpus)
                 for name in in_turn(list(result.seconds), number)
             ]
-            job = allreduce_rank.Job([(r.case.name, name) for r, name in turns], seconds, library)
+            job = rank.Job([(r.case.name, name) for r, name in turns], seconds, library)
             timeout = ranks.TIMEOUT + 3 * seconds * len(turns)
             if any(name == MPI for _, name in turns):
                 figures = _launch_with_mpi(size, cpus, timeout, json.dumps(job))
             else:
-                figures = ranks.launch(size, timeout, allreduce_rank.main, job)
+                figures = ranks.launch(size, timeout, rank.main, job)
             if not figures:
                 raise CannotRunError(f"the job of {size} ranks did not finish")
             for (result, name), figure in zip(turns, figures, strict=True):
                 result.seconds[name].append(figure)
 
-    idle = {OURS: _idle_percent(max(1.0, 10 * seconds))}
+    idle = {OURS: _idle_percent(timing.idle_span(seconds))}
     return Figures(results, idle, _IDLE_TARGET_PERCENT, missing)
 
 
 def _idle_percent(seconds: float) -> float:
-    """The share of one CPU that this process takes while one rank waits for another."""
+    """Of a rank that waits for an absent one."""
     from torch._C._distributed_c10d import HashStore
 
     store = HashStore()
     with ThreadPoolExecutor(1) as pool:
         absent = pool.submit(shmtransport.Group, store, 1, 2)
         with shmtransport.Group(store, 0, 2) as group, absent.result():
-            group.timeout, before = seconds, time.process_time()
-            with contextlib.suppress(TimeoutError):
-                group.all_reduce(bytearray(1))
-            return 100 * (time.process_time() - before) / seconds
+            group.timeout = seconds
+            return timing.idle_percent(lambda _: group.all_reduce(bytearray(1)), seconds)
 
 
 def _find_peers(
@@ -83,15 +77,14 @@ def _find_peers(
 ) -> tuple[dict[str, str], str]:
     """Those that cannot run, each with the remedy; and DeepSpeed's library."""
     missing, library = {}, ""
-    with_mpi = shutil.which("mpirun") and importlib.util.find_spec("mpi4py")
-    if not with_mpi and any(MPI in case.contenders for case in cases):
-        missing[MPI] = "apt-get install openmpi-bin, and pip install mpi4py"
+    if not mpi.is_installed() and any(MPI in case.contenders for case in cases):
+        missing[MPI] = mpi.INSTALL
     if against := [case for case in cases if DEEPSPEED in case.contenders]:
         try:
-            library = str(allreduce_deepspeed.build(max(c.ranks for c in against), on_progress))
+            library = str(deepspeed.build(max(c.ranks for c in against), on_progress))
         except CannotRunError as error:
             missing[DEEPSPEED] = str(error)
-    if any(case.dtype == "bfloat16" for case in against) and not allreduce_deepspeed.runs_halves():
+    if any(case.dtype == "bfloat16" for case in against) and not deepspeed.runs_halves():
         missing[f"{DEEPSPEED} in bfloat16"] = "its kernel needs a processor with AVX-512"
     return missing, library
 
@@ -109,8 +102,8 @@ def _launch_with_mpi(size: int, cpus: int, timeout: float, job: str) -> list[flo
     # Unbound, or Gloo's threads would share one CPU. Open MPI has to be told when CPUs are short.
     options = ["--bind-to", "none", "--mca", "mpi_yield_when_idle", str(int(size > cpus))]
     with tempfile.TemporaryDirectory(prefix="bench") as folder:
-        rank = [sys.executable, "-m", "shmharness.bench.allreduce_rank", folder, job]
-        command = [*MPIRUN.split(), str(size), *options, *rank]
+        program = [sys.executable, "-m", f"{__name__}.rank", folder, job]
+        command = [*mpi.launcher(size), *options, *program]
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr) as process:
             try:
                 if process.wait(timeout):

@@ -3,24 +3,21 @@
 import contextlib
 import importlib.util
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 
 import shmtransport
-from shmharness.bench.cases import ICEORYX, MPI, OURS, PIPE_CASES, Case
+from shmharness.bench import mpi, timing
+from shmharness.bench.cases import OURS, Case
 from shmharness.bench.measured import Figures, Measured, in_turn
+from shmharness.bench.pipe.cases import CASES, ICEORYX, MPI
 from shmharness.errors import CannotRunError
 
-CASES = PIPE_CASES
+__all__ = ["CASES", "run"]
 
-MPIRUN = (
-    "mpirun --allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader "
-    "--mca oob_tcp_if_include lo -n"
-)
+_RANK = (sys.executable, "-m", f"{__name__}.rank")
 _MEASUREMENT_TIMEOUT = 60
 _IDLE_TARGET_PERCENT = 1.0
 
@@ -28,8 +25,8 @@ _IDLE_TARGET_PERCENT = 1.0
 def _missing_peers() -> dict[str, str]:
     """The peers that are not installed, each with the way to get it."""
     missing = {}
-    if not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py")):
-        missing[MPI] = "apt-get install openmpi-bin, and pip install mpi4py"
+    if not mpi.is_installed():
+        missing[MPI] = mpi.INSTALL
     if not importlib.util.find_spec("iceoryx2"):
         missing[ICEORYX] = "pip install iceoryx2"
     return missing
@@ -48,23 +45,15 @@ def run(
             for name in in_turn(list(result.seconds), number):
                 on_progress(f"round {number + 1} of {rounds}: {result.case.name}, {name}")
                 result.seconds[name].append(_measure(name, result.case, seconds))
-    idle = {OURS: _idle_percent(max(1.0, 10 * seconds))}
+    idle = {OURS: _idle_percent(timing.idle_span(seconds))}
     return Figures(results, idle, _IDLE_TARGET_PERCENT, missing)
 
 
 def _measure(contender: str, case: Case, seconds: float) -> float:
     with tempfile.TemporaryDirectory(prefix="bench") as folder, contextlib.ExitStack() as running:
-        rank = [
-            sys.executable,
-            "-m",
-            "shmharness.bench.rank",
-            contender,
-            case.name,
-            folder,
-            str(seconds),
-        ]
+        rank = [*_RANK, contender, case.name, folder, str(seconds)]
         if contender == MPI:
-            commands = [[*MPIRUN.split(), str(case.ranks), *rank]]
+            commands = [[*mpi.launcher(case.ranks), *rank]]
         else:
             commands = [[*rank, str(number)] for number in range(case.ranks)]
         processes = []
@@ -80,14 +69,10 @@ def _measure(contender: str, case: Case, seconds: float) -> float:
 
 
 def _idle_percent(seconds: float) -> float:
-    """The share of one CPU that this process takes while it waits in `recv`."""
     address = f"unix://@shmharness-idle-{os.urandom(8).hex()}"
     with (
         shmtransport.listen(address, transports=["shm-memfd"]) as listener,
         shmtransport.connect(address),
         listener.accept() as receiver,
     ):
-        before = time.process_time()
-        with contextlib.suppress(TimeoutError):
-            receiver.recv(timeout=seconds)
-        return 100 * (time.process_time() - before) / seconds
+        return timing.idle_percent(receiver.recv, seconds)

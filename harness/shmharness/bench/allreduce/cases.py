@@ -31,7 +31,7 @@ def _case(
     targets = {peer: target for peer, target in peers.items() if target}
     name, contenders = f"{what}, {size}", (OURS, *peers)
     return Collective(
-        name, "lap", _SIZES[size], 1, targets, ranks, cpus, contenders, dtype, through_dist
+        name, "lap", _SIZES[size], 1, targets, contenders, ranks, cpus, dtype, through_dist
     )
 
 

@@ -1,22 +1,21 @@
 """Our store beside libuv TCPStore: one client process, and a master in another."""
 
 import multiprocessing
-import statistics
 from collections.abc import Callable, Sequence
 
 from shmharness.bench import ranks
 from shmharness.bench.cases import OURS, Case
-from shmharness.bench.measured import Figures, Measured, in_turn
+from shmharness.bench.measured import Figures, from_rounds, in_turn
 from shmharness.errors import CannotRunError
 
 TCP_STORE, TCP, TCP_NAGLE = "TCPStore", "ours on tcp", "ours on tcp, no TCP_NODELAY"
 CONTENDERS = (OURS, TCP_STORE, TCP, TCP_NAGLE)
 
-SETS = Case("sets", "rate", 64, 2000, {TCP_STORE: 1.5}, contenders=CONTENDERS)
-GETS = Case("gets", "rate", 64, 200, {TCP_STORE: 10}, contenders=CONTENDERS)
+SETS = Case("sets", "rate", 64, 2000, {TCP_STORE: 1.5}, CONTENDERS)
+GETS = Case("gets", "rate", 64, 200, {TCP_STORE: 10}, CONTENDERS)
 # The get is held back by Nagle's algorithm until the set, which has no answer, is acknowledged.
-PAIRS = Case("set then get", "rate", 64, 5, {}, contenders=CONTENDERS)
-PREFIXED_GETS = Case("gets behind PrefixStore", "rate", 64, 200, {}, contenders=CONTENDERS)
+PAIRS = Case("set then get", "rate", 64, 5, {}, CONTENDERS)
+PREFIXED_GETS = Case("gets behind PrefixStore", "rate", 64, 200, {}, CONTENDERS)
 CASES = (SETS, GETS, PAIRS, PREFIXED_GETS)
 
 _IDLE_TARGET_PERCENT = 1.0
@@ -31,20 +30,15 @@ def run(
         for name in in_turn(CONTENDERS, number):
             on_progress(f"round {number + 1} of {rounds}: {name}")
             taken[name].append(_measure(name, cases, seconds))
-    measured = [
-        Measured(case, {name: [each[index] for each in taken[name]] for name in taken})
-        for index, case in enumerate(cases)
-    ]
-    idle = {name: statistics.median(each[-1] for each in taken[name]) for name in taken}
-    return Figures(measured, idle, _IDLE_TARGET_PERCENT, {})
+    return from_rounds(cases, taken, _IDLE_TARGET_PERCENT, {})
 
 
 def _measure(contender: str, cases: Sequence[Case], seconds: float) -> list[float]:
     """Return the seconds for an operation in each case, and then the master's idle percentage."""
-    from shmharness.bench import store_ends
+    from shmharness.bench.store import rank
 
     timeout = ranks.TIMEOUT + 2 * len(cases) * seconds
     ends = multiprocessing.Pipe()
-    if figures := ranks.launch(2, timeout, store_ends.main, ends, contender, cases, seconds):
+    if figures := ranks.launch(2, timeout, rank.main, ends, contender, cases, seconds):
         return figures
     raise CannotRunError(f"{contender} did not finish")

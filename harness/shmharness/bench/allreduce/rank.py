@@ -14,8 +14,8 @@ import torch
 import torch.distributed
 
 import shmtransport
-from shmharness.bench import allreduce_deepspeed
-from shmharness.bench.allreduce_cases import (
+from shmharness.bench.allreduce import deepspeed
+from shmharness.bench.allreduce.cases import (
     CASES,
     DEEPSPEED,
     DEEPSPEED_FP32,
@@ -70,7 +70,7 @@ class _Contenders:
             with _handicap(name):
                 self._groups[name] = _form_group(me, name)
         if names & {DEEPSPEED, DEEPSPEED_FP32}:
-            self._deepspeed = allreduce_deepspeed.start(
+            self._deepspeed = deepspeed.start(
                 job.deepspeed_library, me.rank, me.size, Path(me.folder).name, self.barrier
             )
 
