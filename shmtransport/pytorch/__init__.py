@@ -1,7 +1,14 @@
 """PyTorch on shmtransport. Needs the extra `torch`."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
+
+if not importlib.util.find_spec("torch"):
+    # With this package's name on the error, `python -m` prints it without a traceback.
+    raise ModuleNotFoundError(
+        f"{__name__} needs the extra: pip install '.[torch]', in a clone of shmtransport",
+        name=__name__,
+    )
 
 if TYPE_CHECKING:
     from shmtransport.pytorch._store import Store as Store

@@ -12,13 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn, Self, TypeVar
 
-try:
-    import torch.distributed as dist
-    from torch._C._distributed_c10d import Store as TorchStore
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "shmtransport.pytorch needs torch: pip install 'shmtransport[torch]'", name="torch"
-    ) from error
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store as TorchStore
 
 from shmtransport._errors import PeerClosedError, PeerDiedError, TransportError
 from shmtransport._selection import Selection

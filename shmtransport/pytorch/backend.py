@@ -12,12 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-try:
-    import torch
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "shmtransport.pytorch needs torch: pip install 'shmtransport[torch]'", name="torch"
-    ) from error
+import torch
 from torch import Tensor
 from torch._C._distributed_c10d import ReduceOp
 

@@ -10,12 +10,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-try:
-    from torch.distributed.rpc import TensorPipeRpcBackendOptions, backend_registry
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "shmtransport.pytorch needs torch: pip install 'shmtransport[torch]'", name="torch"
-    ) from error
+from torch.distributed.rpc import TensorPipeRpcBackendOptions, backend_registry
 
 from shmtransport._errors import TransportError
 from shmtransport._options import Options, make_options

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from shmharness.errors import CannotRunError
+from shmharness.errors import INSTALL_TORCH, CannotRunError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class Rank(NamedTuple):
 
 def need_torch(on_loopback: bool = True) -> None:
     if not importlib.util.find_spec("torch"):
-        raise CannotRunError("this benchmark needs the extra: pip install 'shmtransport[torch]'")
+        raise CannotRunError(f"this benchmark needs the extra: {INSTALL_TORCH}")
     os.environ["OMP_NUM_THREADS"] = "1"
     if on_loopback:
         os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")

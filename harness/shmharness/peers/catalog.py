@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from shmharness.errors import INSTALL_TORCH
+
 
 class Entry(NamedTuple):
     module: str  # in this package; its function is over_NAME
@@ -10,7 +12,7 @@ class Entry(NamedTuple):
     keeps: tuple[str, ...] = ()  # name endings of files that it leaves in /dev/shm on purpose
 
 
-_TORCH = Entry("pytorch", ("torch", "numpy"), "pip install 'shmtransport[torch]'")
+_TORCH = Entry("pytorch", ("torch", "numpy"), INSTALL_TORCH)
 
 PEERS = {
     "shmtransport": Entry("plain"),
@@ -23,7 +25,7 @@ PEERS = {
     "vllm": Entry(
         "vllm_queue",
         ("vllm", "zmq", "torch"),
-        "pip install pyzmq 'shmtransport[torch]', and pip install --no-deps vllm",
+        f"{INSTALL_TORCH}; pip install pyzmq; and pip install --no-deps vllm",
     ),
     # One management page serves a whole machine, and stays for the next program.
     "iceoryx2": Entry("iceoryx", ("iceoryx2",), "pip install iceoryx2", keeps=(".global_mgmt",)),

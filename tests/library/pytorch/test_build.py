@@ -70,16 +70,5 @@ def test_damaged_plugin_is_named(cache):
         _plugin.load.__wrapped__()
 
 
-def test_torch_is_loaded_only_when_asked_for_and_its_absence_names_the_extra():
-    source = """
-        print("torch" in sys.modules, shmtransport.pytorch and "torch" in sys.modules)
-        sys.modules["torch"] = None
-        try:
-            shmtransport.pytorch.rpc
-        except ImportError as error:
-            print(error)
-    """
-    assert run(source).splitlines() == [
-        "False False",
-        "shmtransport.pytorch needs torch: pip install 'shmtransport[torch]'",
-    ]
+def test_torch_is_loaded_only_when_asked_for():
+    assert run('print(shmtransport.pytorch and "torch" in sys.modules)') == "False\n"

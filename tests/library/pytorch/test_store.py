@@ -267,10 +267,9 @@ def test_item_is_not_lost_to_a_dead_client(master):
 def test_without_torch_the_extra_is_named():
     source = """
         sys.modules["torch"] = None
-        import shmtransport.pytorch
         try:
             shmtransport.pytorch.Store
         except ModuleNotFoundError as error:
             print(error)
     """
-    assert "shmtransport[torch]" in run(source)
+    assert "pip install '.[torch]'" in run(source)
