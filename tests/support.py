@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -90,3 +91,17 @@ SHMHARNESS = [sys.executable, "-m", "shmharness"]
 def shmharness(*arguments, **options):
     command = [*SHMHARNESS, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def copy_checkout(folder):
+    """Make a git repository of the checkout's files as they are now, with nothing that is built."""
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    names = subprocess.check_output(listing, cwd=ROOT, text=True).split("\0")
+    for name in names:
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "Copy the checkout"]):
+        subprocess.run([*git, *step], cwd=folder, check=True)
+    return folder

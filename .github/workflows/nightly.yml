@@ -29,6 +29,13 @@ jobs:
       matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
     steps:
       - uses: actions/checkout@v5
+      - if: startsWith(matrix.job, 'installs-')
+        uses: actions/setup-python@v6
+        with:
+          python-version: |
+            3.11
+            3.12
+            3.13
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}

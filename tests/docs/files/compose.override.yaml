@@ -1,0 +1,4 @@
+services:
+  train:
+    environment:
+      EPOCHS: "3"

@@ -1,0 +1,5 @@
+services:
+  train:
+    build:
+      context: .
+      shm_size: 8g

@@ -1,0 +1,11 @@
+"""Writes the flags that make an empty image into one with this Python and this folder."""
+
+import os
+from pathlib import Path
+
+from shmharness.engines import host_python
+
+flags = [f"--image={os.environ['EMPTY_IMAGE']}", f"--workdir={Path.cwd()}"]
+flags += [f"--volume={path}:{path}:ro" for path in (*host_python.mounts(), Path.cwd())]
+flags += [f"--env={name}={value}" for name, value in host_python.command_environment().items()]
+Path("trainer.flags").write_text(" ".join(flags))
