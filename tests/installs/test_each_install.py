@@ -41,6 +41,8 @@ def test_calls_keep_their_reference_counts(shell):
                 before = counts()
                 for _ in range(1000):
                     far.poll(0), near.send(b"x"), far.poll(0), far.recv()
+                for _ in range(1000):
+                    near.close()
                 print(max(abs(a - b) for a, b in zip(before, counts())))
     """
     assert int(shell.run("python", "-c", source, shell.home).stdout) < 500
