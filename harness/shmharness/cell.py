@@ -123,7 +123,6 @@ class Cell:
     def transports(self) -> list[str] | None:
         return None if self.transport == "auto" else [self.transport]
 
-    def cpu(self) -> int:
+    def cpu(self, cpus: list[int]) -> int:
         """The one for `one_cpu`. Such cells are spread, so that not all queue for the first."""
-        cpus = sorted(os.sched_getaffinity(0))
         return cpus[zlib.crc32(self.id.encode()) % len(cpus)]

@@ -29,6 +29,7 @@ class Run:
     folder: str = ""  # its logs, relative to results.json
     commands: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # the engine's own
+    image: str | None = None  # of `matrix --image`
 
 
 class CellResult(pydantic.BaseModel):

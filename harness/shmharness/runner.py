@@ -19,10 +19,9 @@ from shmharness import outcome
 from shmharness.cell import MAIN, Cell
 from shmharness.commands.judging import judge
 from shmharness.commands.supervisor import supervise
-from shmharness.engines.base import Engine, Launch, LaunchError
-from shmharness.inside import requests
+from shmharness.engines.base import Engine, Exit, Launch, LaunchError
+from shmharness.faults.catalog import FAULTS
 from shmharness.inside.job import Job
-from shmharness.inside.observe import observe
 from shmharness.needs import what_is_missing
 from shmharness.outcome import Outcome
 from shmharness.results import CellResult, Run
@@ -57,19 +56,20 @@ class Runner:
 
     def _run(self, cell: Cell, number: int, seed: int) -> Run:
         if self.cancelled.is_set():
-            return Run(seed, _INTERRUPTED)
+            return Run(seed, _INTERRUPTED, image=self.engine.image)
         self.on_start(cell)
         started = time.monotonic()
-        if reason := self.engine.why_not(cell) or what_is_missing(cell):
+        engine = self.engine
+        if reason := engine.why_not(cell) or what_is_missing(cell, engine.site, engine.image):
             run = Run(seed, Outcome.because("not-run", "engine", reason))
         else:
             run = self._launch(cell, seed, Path("cells", cell.id, str(number)))
-        run.seconds = round(time.monotonic() - started, 2)
+        run.seconds, run.image = round(time.monotonic() - started, 2), engine.image
         self.on_end(cell, run)
         return run
 
     def _launch(self, cell: Cell, seed: int, kept: Path) -> Run:
-        host = observe()
+        host = self.engine.site
         job = Job(cell, seed, host.ipc_namespace, host.shm_device)
         warnings: list[str] = []
         with _shared_folder() as folder:
@@ -79,9 +79,12 @@ class Runner:
                     if cell.command_line:
                         seen = supervise(launch, cell, folder, self.cancelled)
                     else:
-                        found = self._await(launch, cell, folder)
-                if cell.command_line:  # only now is its log whole
+                        ending = self._await(launch, cell)
+                # Only now are its logs and files whole.
+                if cell.command_line:
                     found = judge(cell, seen, folder / f"{MAIN}.log") if seen else _INTERRUPTED
+                else:
+                    found = ending if isinstance(ending, Outcome) else _reported(folder, ending)
             except LaunchError as error:
                 found = Outcome.because("unknown", "launch", str(error))
             except Exception:  # the other cells' results are still worth having
@@ -90,18 +93,24 @@ class Runner:
         commands = self.engine.commands(job)
         return Run(seed, found, folder=str(kept), commands=commands, warnings=warnings)
 
-    def _await(self, launch: Launch, cell: Cell, folder: Path) -> Outcome:
+    def _await(self, launch: Launch, cell: Cell) -> Exit | Outcome:
+        """How the cell ended by itself, or else why it was not waited for."""
         deadline = time.monotonic() + cell.timeout
         while (ending := launch.exit()) is None:
-            requests.answer(folder, launch.act)
+            if cell.fault and FAULTS[cell.fault].uses_engine:
+                launch.serve()
             if self.cancelled.wait(_POLL_SECONDS):
                 return _INTERRUPTED
             if time.monotonic() > deadline:
                 return Outcome.because("fail", "hang", f"not done after {cell.timeout:g} s")
-        try:
-            return _OUTCOME.validate_json((folder / outcome.FILE_NAME).read_bytes())
-        except (FileNotFoundError, pydantic.ValidationError):
-            return Outcome.because("fail", "crash", f"the cell {ending} before it had a verdict")
+        return ending
+
+
+def _reported(folder: Path, ending: Exit) -> Outcome:
+    try:
+        return _OUTCOME.validate_json((folder / outcome.FILE_NAME).read_bytes())
+    except (FileNotFoundError, pydantic.ValidationError):
+        return Outcome.because("fail", "crash", f"the cell {ending} before it had a verdict")
 
 
 @contextlib.contextmanager

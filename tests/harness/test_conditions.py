@@ -4,8 +4,11 @@ from types import SimpleNamespace
 import pytest
 
 from shmharness.cell import Cell, Conditions
+from shmharness.faults.catalog import FAULTS
 from shmharness.inside.conditions import mismatches
 from shmharness.inside.job import Job
+from shmharness.inside.survey import PROGRAMS, Site
+from shmharness.needs import what_is_missing
 from shmharness.outcome import Facts, Outcome
 from shmharness.suite import launch
 from support import in_namespaces, run
@@ -97,6 +100,26 @@ def test_dev_shm_that_is_not_the_cells_own_is_left_alone(harm, mount, host_devic
     """
     set_up = f"mount -t tmpfs -o size=1m tmpfs /dev/shm && {mount} && touch /dev/shm/precious"
     assert run(source, before=in_namespaces(set_up)) == "['precious']\n"
+
+
+@pytest.mark.parametrize(
+    ("asks", "has", "words"),
+    [
+        ({"fault": "set-up-kills"}, {"programs": ["strace"]}, "strace in the image i"),
+        ({"suite": "distributed"}, {"has_torch_extra": True}, "TORCH=1"),
+        ({"suite": "rpc"}, {"has_torch_extra": True, "programs": ["c++"]}, "TORCH=1"),
+        ({"suite": "rpc"}, {"has_torch_extra": True, "has_built_rpc_plugin": True}, "TORCH=1"),
+    ],
+)
+def test_a_cell_needs_things_where_it_runs_and_not_on_the_client(asks, has, words):
+    cell = Cell("c", Conditions(), "uds", **asks)
+    site = Site("3.11", "ipc:[1]", 1, [0], [], has_torch_extra=False, has_built_rpc_plugin=False)
+    assert words in what_is_missing(cell, site, "i")
+    assert what_is_missing(cell, dataclasses.replace(site, **has), "i") is None
+
+
+def test_every_program_that_a_fault_needs_is_looked_for():
+    assert {fault.program for fault in FAULTS.values()} - {None} <= set(PROGRAMS)
 
 
 def test_a_skip_is_not_a_pass(monkeypatch, tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from shmharness.engines.docker_line import PASS_THROUGH
-from support import SHMHARNESS, shmharness, wait_until
+from support import SHMHARNESS, in_namespaces, shmharness, wait_until
 
 MATRIX = """
 format = 1
@@ -163,6 +163,53 @@ def test_every_pass_through_flag_is_one_that_docker_has(engine):
 
     assert not is_known("--no-such-flag")
     assert [option.flag for option in PASS_THROUGH.values() if not is_known(option.flag)] == []
+
+
+def test_image_that_cannot_run_cells_gets_one_message(engine, bare, tmp_path):
+    before = inventory(engine)
+    for image, words in ((bare, "has no python3 that can run"), ("none-such", "has no image")):
+        done = shmharness("matrix", "--image", image, "--out", tmp_path, env=engine.environment)
+        (message,) = (done.stdout + done.stderr).splitlines()
+        assert done.returncode == 2
+        assert words in message
+        assert "docker/Dockerfile" in message
+    assert inventory(engine) == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["matrix", "--image", ""], "it is empty"),
+        (["matrix", "--image", "i", "--engine", "namespaces"], "--image needs Docker"),
+        (["matrix", "--image", "i"], "does not answer"),
+    ],
+)
+def test_image_never_gives_way_to_this_python(tmp_path, arguments, words):
+    environment = os.environ | {"DOCKER_HOST": f"unix://{tmp_path}/absent.sock"}
+    done = shmharness(*arguments, env=environment, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert words in done.stderr
+
+
+@pytest.mark.parametrize("scheme", ["tcp", "ssh"])
+@pytest.mark.parametrize("arguments", [["matrix"], ["run", "true"], ["size", "true"]])
+def test_remote_engine_without_an_image_is_refused_unasked(tmp_path, scheme, arguments):
+    environment = os.environ | {"DOCKER_HOST": f"{scheme}://127.0.0.1:2375"}
+    command = [*in_namespaces("true"), *SHMHARNESS, *arguments]
+    done = subprocess.run(
+        command, env=environment, cwd=tmp_path, capture_output=True, text=True, check=False
+    )
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "docker/Dockerfile" in done.stderr
+    assert "matrix --image" in done.stderr
+
+
+def test_replay_asks_for_the_stored_image(engine, tmp_path):
+    stored = Path(__file__).with_name("stored") / "format-1-image"
+    replay = ["replay", stored, "fault-pair-container-pause", "--out", tmp_path]
+    assert "no image 'stored-sample'" in shmharness(*replay, env=engine.environment).stderr
+    done = shmharness(*replay, "--image", "none-such", env=engine.environment)
+    assert "no image 'none-such'" in done.stderr
 
 
 def start_matrix(out, environment):

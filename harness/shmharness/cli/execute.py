@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import platform
 import signal
 import threading
 import time
@@ -47,6 +46,10 @@ class Execution:
     def _show_engine(self) -> None:
         self._console.print(f"Engine: {self._engine.name} ({self._engine.note})", style="bold")
 
+    def room_for(self, cells: Sequence[Cell]) -> int:
+        cpus_each = 4 if any(cell.runs_pytorchs_tests for cell in cells) else 1
+        return min(len(self._engine.site.cpus) // cpus_each or 1, 16)
+
     def run(self, cells: Sequence[Cell], seeds: Sequence[int], jobs: int = 1) -> list[CellResult]:
         for cell in cells:
             for warning in cell.conditions.ignored_settings():
@@ -61,7 +64,7 @@ class Execution:
         results = Results(
             engine=self._engine.name,
             engine_note=self._engine.note,
-            python=platform.python_version(),
+            python=self._engine.site.python,
             started=self._started.isoformat(timespec="seconds"),
             seconds=round(time.monotonic() - self._clock, 1),
             cells=found,
@@ -74,10 +77,12 @@ class Execution:
 
 
 @contextlib.contextmanager
-def open_execution(engine_name: str | None, out: Path, *, as_json: bool) -> Iterator[Execution]:
+def open_execution(
+    engine_name: str | None, out: Path, *, as_json: bool, image: str | None = None
+) -> Iterator[Execution]:
     out.mkdir(parents=True, exist_ok=True)
     cancelled = _cancel_on_signals()
-    with open_engine(engine_name) as engine:
+    with open_engine(engine_name, image) as engine:
         yield Execution(engine, out, cancelled, as_json=as_json)
 
 
@@ -89,14 +94,16 @@ def execute(
     engine_name: str | None,
     out: Path,
     as_json: bool,
-    jobs: int = 1,
+    image: str | None = None,
+    jobs: int | None = 1,
     shard: tuple[int, int] = (1, 1),
 ) -> int:
-    with open_execution(engine_name, out, as_json=as_json) as execution:
-        found = execution.run(cells, seeds, jobs)
+    """With `jobs` None, as many cells run at once as the engine's CPUs allow."""
+    with open_execution(engine_name, out, as_json=as_json, image=image) as execution:
+        found = execution.run(cells, seeds, jobs or execution.room_for(cells))
     results = execution.conclude(found, matrix=matrix, shard=shard)
     if as_json:
         click.echo(results.model_dump_json(indent=1))
     if execution.cancelled.is_set():
         raise click.Abort
-    return results.exit_status(engine_was_named=engine_name is not None)
+    return results.exit_status(engine_was_named=bool(engine_name or image))

@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import click
@@ -10,6 +9,7 @@ from shmharness.cli import options
 @click.argument("name", metavar="[NAME or FILE]", default="default")
 @options.out
 @options.engine
+@options.image
 @click.option(
     "--only",
     metavar="PATTERN",
@@ -30,13 +30,14 @@ from shmharness.cli import options
 @click.option(
     "--jobs",
     type=click.IntRange(1, 32),
-    help="Cells at once. By default: one for each CPU, or each four with the RPC suite.",
+    help="Cells at once. By default: one for each CPU, or each four with PyTorch's suites.",
 )
 @options.as_json
 def matrix(
     name: str,
     out: Path,
     engine: str | None,
+    image: str | None,
     only: tuple[str, ...],
     shard: tuple[int, int],
     repeat: int,
@@ -48,15 +49,14 @@ def matrix(
     from shmharness.cli.execute import execute
     from shmharness.matrix import load, select
 
-    cells = select(load(name), only, shard)
-    cpus_each = 4 if any(cell.runs_pytorchs_tests for cell in cells) else 1
     return execute(
-        cells,
+        select(load(name), only, shard),
         range(seed, seed + repeat),
         matrix=Path(name).stem,
         engine_name=engine,
+        image=image,
         out=out,
         as_json=as_json,
-        jobs=jobs or min(len(os.sched_getaffinity(0)) // cpus_each or 1, 16),
+        jobs=jobs,
         shard=shard,
     )

@@ -13,6 +13,12 @@ def parse_shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def _parse_image(text: str) -> str:
+    if not text.strip():  # as from a variable that is not set
+        raise ValueError("it is empty")
+    return text
+
+
 as_json = click.option(
     "--json", "as_json", is_flag=True, help="Print only JSON on standard output."
 )
@@ -20,6 +26,12 @@ engine = click.option(
     "--engine",
     type=click.Choice(["docker", "namespaces"]),
     help="Use this engine or none. By default: Docker, or namespaces where there is no Docker.",
+)
+image = click.option(
+    "--image",
+    metavar="IMAGE",
+    type=_parse_image,
+    help="Run cells on this image's own Python, as a remote engine needs. See docker/Dockerfile.",
 )
 repeat = click.option(
     "--repeat",

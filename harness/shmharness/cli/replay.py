@@ -14,12 +14,19 @@ from shmharness.cli import options
     help="The folder for the new results. By default: DIR/replays/CELL.",
 )
 @options.engine
+@options.image
 @options.repeat
 @options.as_json
 def replay(
-    folder: Path, cell_id: str, out: Path | None, engine: str | None, repeat: int, as_json: bool
+    folder: Path,
+    cell_id: str,
+    out: Path | None,
+    engine: str | None,
+    image: str | None,
+    repeat: int,
+    as_json: bool,
 ) -> int:
-    """Run one cell of an earlier run again, with the same seed."""
+    """Run one cell of an earlier run again, with the same seed and image."""
     from shmharness import results
     from shmharness.cli.execute import execute
     from shmharness.matrix import no_such_cell, recheck
@@ -36,6 +43,7 @@ def replay(
         [cell.worst.seed] * repeat,
         matrix=earlier.matrix,
         engine_name=engine or (None if cell.verdict == "not-run" else earlier.engine),
+        image=image or (None if engine == "namespaces" else cell.worst.image),
         out=out or folder / "replays" / cell_id,
         as_json=as_json,
     )

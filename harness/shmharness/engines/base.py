@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from shmharness.cell import Cell
 from shmharness.inside.agent import wait_until
 from shmharness.inside.job import Job
-from shmharness.inside.requests import Reply, Request
+from shmharness.inside.survey import Site
 from shmharness.watch import notes
 
 
@@ -36,19 +36,21 @@ class Launch(Protocol):
     def stop(self) -> None:
         """End a command that its watcher cannot."""
 
-    def act(self, request: Request) -> Reply:
-        """Do to a container what only the engine can."""
+    def serve(self) -> None:
+        """If the cell asks for it, do to a container what only the engine can."""
 
 
 class Engine(Protocol):
     name: str
     note: str
+    image: str | None  # the one whose Python the cells run, if not this machine's
+    site: Site
 
     def why_not(self, cell: Cell) -> str | None:
         """Why this engine cannot run the cell, if it cannot."""
 
     def launch(self, job: Job, folder: Path) -> AbstractContextManager[Launch]:
-        """Start the cell. On exit, put each container's log in `folder`, and remove the rest."""
+        """Start the cell. On exit, leave its files and logs in `folder`, and remove the rest."""
 
     def commands(self, job: Job) -> list[str]:
         """Shell lines that do what `launch` does."""

@@ -4,27 +4,33 @@ import contextlib
 from collections.abc import Iterator
 
 from shmharness.engines.base import Engine
-from shmharness.engines.docker_daemon import NoDockerError
+from shmharness.engines.docker_daemon import NoDockerError, RemoteEngineError
 from shmharness.engines.docker_engine import open_docker
 from shmharness.engines.namespaces import NamespaceEngine
 from shmharness.errors import CannotRunError
 
 _HOW_TO_GET_DOCKER = (
     "To get Docker, install it (`apt-get install docker.io`, or ci/install-docker in a checkout), "
-    "and run as root or as a member of the docker group"
+    "and run as root or as a member of the docker group. In a container, mount the engine's "
+    "socket, and use `matrix --image`"
 )
 
 
 @contextlib.contextmanager
-def open_engine(name: str | None) -> Iterator[Engine]:
+def open_engine(name: str | None, image: str | None) -> Iterator[Engine]:
     if name == "namespaces":
+        if image:
+            raise CannotRunError("--image needs Docker, so it cannot go with --engine namespaces")
         yield NamespaceEngine(f"not Docker, as asked. {_HOW_TO_GET_DOCKER}")
         return
     with contextlib.ExitStack() as cleanup:
         try:
-            engine: Engine = cleanup.enter_context(open_docker())
+            engine: Engine = cleanup.enter_context(open_docker(image))
+        except RemoteEngineError:  # this user has Docker, and means to use it
+            raise
         except NoDockerError as no_docker:
-            engine = _without_docker(f"{no_docker}. {_HOW_TO_GET_DOCKER}", may_fall_back=not name)
+            why = f"{no_docker}. {_HOW_TO_GET_DOCKER}"
+            engine = _without_docker(why, may_fall_back=not (name or image))
         yield engine
 
 

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import docker
 import tenacity
+from docker.context import ContextAPI
 
+from shmharness.engines.docker_ssh import tunnel
 from shmharness.errors import CannotRunError
 
 _START_SECONDS = 60
@@ -22,29 +24,77 @@ class NoDockerError(CannotRunError):
     pass
 
 
+class RemoteEngineError(NoDockerError):
+    def __init__(self) -> None:
+        super().__init__(
+            "the Docker engine cannot see this machine's files, so cells cannot mount its Python. "
+            "Build docker/Dockerfile on that engine, and run `shmharness matrix --image IMAGE`. "
+            "`run` and `size` need an engine on this machine, or --engine namespaces"
+        )
+
+
 @contextlib.contextmanager
 def connect() -> Iterator[tuple[docker.DockerClient, bool]]:
-    """Yield a client, and whether the engine is one that was started for this run."""
+    """Yield a client on a local socket, and whether its engine was started for this run."""
+    if not _address().startswith(("unix://", "http+unix://")):
+        raise RemoteEngineError
     with contextlib.ExitStack() as cleanup:
-        try:
-            client, private = docker.from_env(max_pool_size=_CONNECTIONS), False
-        except docker.errors.DockerException as error:
-            _check_may_start(error)
+        if client := _running_engine():
+            private = False
+        else:
+            _check_may_start()
             client, private = cleanup.enter_context(_private_daemon()), True
         cleanup.callback(client.close)
-        if not client.api.base_url.startswith("http+docker://local"):
-            raise NoDockerError(
-                "the Docker engine is not on a local socket, and cells mount this machine's Python"
-            )
         yield client, private
 
 
-def _check_may_start(error: Exception) -> None:
-    for variable in ("DOCKER_HOST", "DOCKER_CONTEXT"):
-        if value := os.environ.get(variable):
-            raise NoDockerError(
-                f"{variable}={value} names an engine that does not answer"
-            ) from error
+@contextlib.contextmanager
+def connect_anywhere() -> Iterator[tuple[docker.DockerClient, bool]]:
+    """As `connect`, for the user's own image, which an engine that is started now would lack."""
+    with contextlib.ExitStack() as cleanup:
+        if (address := _address()).startswith("ssh://"):
+            client = _behind_tunnel(cleanup.enter_context(tunnel(address)), address)
+        elif found := _running_engine():
+            client = found
+        else:
+            raise NoDockerError("--image needs a running Docker engine, and none answers this user")
+        cleanup.callback(client.close)
+        yield client, False
+
+
+def _address() -> str:
+    """Where the `docker` command would go."""
+    try:
+        named = os.environ.get("DOCKER_HOST") or ContextAPI.kwargs_from_context().get("base_url")
+    except docker.errors.DockerException as error:
+        raise NoDockerError(f"the Docker context cannot be read: {error}") from None
+    return str(named or "unix://")
+
+
+def _behind_tunnel(near: str, address: str) -> docker.DockerClient:
+    try:
+        return docker.DockerClient(near, max_pool_size=_CONNECTIONS)
+    except docker.errors.DockerException:
+        raise CannotRunError(
+            f"ssh reaches {address}, but no engine there. Its sshd has to allow forwarding, and "
+            "its user to open the engine's socket. If that is not the usual one, add its path, "
+            "as in ssh://HOST/run/user/1000/docker.sock"
+        ) from None
+
+
+def _running_engine() -> docker.DockerClient | None:
+    try:
+        return docker.from_env(max_pool_size=_CONNECTIONS)
+    except docker.errors.DockerException as error:
+        for variable in ("DOCKER_HOST", "DOCKER_CONTEXT"):
+            if value := os.environ.get(variable):
+                raise NoDockerError(
+                    f"{variable}={value} names an engine that does not answer"
+                ) from error
+        return None
+
+
+def _check_may_start() -> None:
     if not shutil.which("dockerd"):
         raise NoDockerError("no Docker engine answers, and dockerd is not on the PATH")
     if os.geteuid() != 0:

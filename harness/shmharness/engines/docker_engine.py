@@ -1,14 +1,10 @@
 """Cells in real Docker containers."""
 
-import base64
 import contextlib
-import gzip
 import logging
 import os
 import secrets
 import shlex
-import signal
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,90 +12,44 @@ from typing import Any
 import docker
 from docker.models.containers import Container
 
-from shmharness.cell import KILLER, MAIN, WATCHER, Cell
-from shmharness.engines import docker_daemon, host_python
-from shmharness.engines.base import Exit, LaunchError, await_watcher
-from shmharness.engines.docker_line import run_line
+from shmharness.cell import MAIN, Cell
+from shmharness.engines import docker_daemon
+from shmharness.engines.base import LaunchError
+from shmharness.engines.docker_launch import DockerLaunch
 from shmharness.engines.docker_output import capturing
 from shmharness.engines.docker_plan import LABEL, make_plan
+from shmharness.engines.docker_recipe import recipe
+from shmharness.engines.host_runtime import HostRuntime
+from shmharness.engines.image_runtime import ImageRuntime
+from shmharness.engines.runtime import Runtime
 from shmharness.errors import CannotRunError
 from shmharness.inside.job import Job
-from shmharness.inside.requests import Reply, Request
 
 # Beside its own errors, the SDK raises those of `requests`, and ValueError for a bad option.
 _ENGINE_ERRORS = (docker.errors.DockerException, OSError, ValueError)
-_FOLDER_VARIABLE = "/CELL-FOLDER"
 
 _log = logging.getLogger("shmharness")
-
-
-class DockerLaunch:
-    def __init__(self) -> None:
-        self.containers: dict[str, Container] = {}
-        self.warnings: list[str] = []
-        self.started = 0.0
-        self.pid: int | None = None
-        self.is_watched = False
-
-    def start(self, role: str, container: Container, folder: Path) -> None:
-        try:
-            container.start()
-        except docker.errors.APIError:
-            if role != KILLER or not self.exit():  # else the command was too quick to be joined
-                raise
-        self.containers[role] = container
-        if role == MAIN:
-            self.started, self.pid = time.monotonic(), _state(container)["Pid"]
-        if role == WATCHER:
-            await_watcher(folder, role, lambda: _state(container)["Running"])
-            self.is_watched = True
-
-    def exit(self) -> Exit | None:
-        state = _state(self.containers[MAIN])
-        return None if state["Running"] else Exit(state["ExitCode"], state["OOMKilled"])
-
-    def stop(self) -> None:
-        with contextlib.suppress(docker.errors.APIError):  # it has ended by itself
-            self.containers[MAIN].kill()
-        self.containers[MAIN].wait()
-
-    def act(self, request: Request) -> Reply:
-        container, at = self.containers[request.role], time.monotonic()
-        match request.action:
-            case "kill":
-                container.kill()
-                done = container.wait()["StatusCode"] == 128 + signal.SIGKILL
-            case "start":
-                container.start()
-                done = _state(container)["Running"]
-            case "pause":
-                container.pause()
-                try:
-                    done = _state(container)["Paused"]
-                    time.sleep(request.seconds)
-                finally:
-                    container.unpause()
-        return Reply(done, at)
-
-
-def _state(container: Container) -> Any:
-    container.reload()
-    return container.attrs["State"]
 
 
 class DockerEngine:
     name = "docker"
 
-    def __init__(self, client: docker.DockerClient, *, private: bool) -> None:
-        self._client = client
+    def __init__(
+        self,
+        client: docker.DockerClient,
+        labels: dict[str, str],
+        runtime: Runtime,
+        *,
+        private: bool,
+    ) -> None:
+        self._client, self._labels, self._runtime = client, labels, runtime
+        self.image, self.site = runtime.image, runtime.site
         self._warnings: dict[str | None, list[str]] = {}
         client.api.hooks["response"].append(self._note_warnings)
-        self._labels = {LABEL: secrets.token_hex(4)}
-        self._image = host_python.image(client)
         version = client.version()
         self._is_podman = "Podman" in str(version.get("Components"))
-        product = "Podman" if self._is_podman else "Docker"
-        self.note = f"{product} {version['Version']}" + (", started for this run" * private)
+        product = f"{'Podman' if self._is_podman else 'Docker'} {version['Version']}"
+        self.note = ", ".join([product, *["started for this run"] * private, *runtime.notes])
 
     def _note_warnings(self, response: Any, **_: object) -> None:
         """The engine says here which options it drops, and the SDK throws that away."""
@@ -111,7 +61,7 @@ class DockerEngine:
             ]
 
     def why_not(self, cell: Cell) -> str | None:
-        return None
+        return self._runtime.why_not(cell)
 
     def _image_warnings(self, name: str | None) -> list[str]:
         if not name:
@@ -125,11 +75,12 @@ class DockerEngine:
 
     @contextlib.contextmanager
     def launch(self, job: Job, folder: Path) -> Iterator[DockerLaunch]:
-        plan = make_plan(job, self._image, str(folder), f"shmharness-{secrets.token_hex(4)}")
-        launch = DockerLaunch()
+        launch = DockerLaunch(self._runtime, folder)
         try:
             with contextlib.ExitStack() as cleanup:
                 launch.warnings += self._image_warnings(job.cell.image)
+                shared = cleanup.enter_context(self._runtime.share(folder))
+                plan = make_plan(job, self._runtime, shared, f"shmharness-{secrets.token_hex(4)}")
                 if plan.network:
                     network = self._client.networks.create(
                         plan.network, internal=True, labels=self._labels
@@ -147,7 +98,9 @@ class DockerEngine:
                         cleanup.callback(_save_log, container, log)
                     warnings = self._warnings.pop(container.id, [])
                     launch.warnings += [each for each in warnings if each not in launch.warnings]
-                    launch.start(role, container, folder)
+                    launch.start(role, container)
+                    if role == MAIN:
+                        cleanup.callback(self._runtime.collect, container, folder)
                 yield launch
         except _ENGINE_ERRORS as error:
             raise LaunchError(getattr(error, "explanation", None) or str(error)) from error
@@ -172,44 +125,28 @@ class DockerEngine:
         return f"seccomp={Path(value).read_text()}" if is_file and not self._is_podman else option
 
     def commands(self, job: Job) -> list[str]:
-        plan = make_plan(job, self._image, _FOLDER_VARIABLE, "shmharness-again", watched=False)
-        packed = base64.b64encode(gzip.compress(host_python.root_filesystem(), mtime=0)).decode()
-        lines = [
-            f"echo {packed} | base64 -d | docker import - {self._image}",
-            'CELL=$(mktemp -d)/cell && mkdir -m 777 "$CELL"',
-        ]
-        if job.cell.command_line and len(plan.containers) == 1:
-            return [*lines[: not job.cell.image], run_line(plan.containers[MAIN], "--rm")]
-        if plan.network:
-            lines.append(f"docker network create --internal {plan.network}")
-        alone = len(plan.containers) == 1
-        for options in plan.containers.values():
-            line = run_line(options, "--rm" if alone else "--detach")
-            lines.append(line.replace(f"--volume {_FOLDER_VARIABLE}", '--volume "$CELL"', 1))
-        if not alone:
-            names = [options["name"] for options in reversed(plan.containers.values())]
-            lines.append(f"docker logs --follow {plan.containers[MAIN]['name']}")
-            lines.append(shlex.join(["docker", "rm", "--force", *names]))
-        if plan.network:
-            lines.append(f"docker network rm {plan.network}")
-        return [*lines, 'echo "The cell left its files in $CELL"']
+        return recipe(job, self._runtime)
 
-    def sweep(self) -> None:
-        """Remove what a cell could not, such as a container whose creation timed out."""
-        mine: Any = {"label": f"{LABEL}={self._labels[LABEL]}"}
-        api = self._client.api
-        steps: list[tuple[Callable[[], list[Any]], Callable[[str], None]]] = [
-            (
-                lambda: api.containers(all=True, filters=mine),
-                lambda found: api.remove_container(found, v=True, force=True),
-            ),
-            (lambda: api.networks(filters=mine), api.remove_network),
-        ]
-        for find, remove in steps:
-            with _logged_failure():
-                for found in find():
-                    with _logged_failure():
-                        remove(found["Id"])
+
+def _sweep(api: docker.APIClient, run: str) -> None:
+    """Remove what a cell could not, such as a container whose creation timed out."""
+    mine: Any = {"label": f"{LABEL}={run}"}
+    steps: list[tuple[Callable[[], list[Any]], Callable[[Any], None]]] = [
+        (
+            lambda: api.containers(all=True, filters=mine),
+            lambda found: api.remove_container(found["Id"], v=True, force=True),
+        ),
+        (lambda: api.networks(filters=mine), lambda found: api.remove_network(found["Id"])),
+        (
+            lambda: api.volumes(filters=mine)["Volumes"] or [],
+            lambda found: api.remove_volume(found["Name"]),
+        ),
+    ]
+    for find, remove in steps:
+        with _logged_failure():
+            for found in find():
+                with _logged_failure():
+                    remove(found)
 
 
 @contextlib.contextmanager
@@ -226,13 +163,15 @@ def _save_log(container: Container, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def open_docker() -> Iterator[DockerEngine]:
-    with docker_daemon.connect() as (client, private):
+def open_docker(image: str | None) -> Iterator[DockerEngine]:
+    labels = {LABEL: secrets.token_hex(4)}
+    connect = docker_daemon.connect_anywhere if image else docker_daemon.connect
+    with connect() as (client, private), contextlib.ExitStack() as cleanup:
+        cleanup.callback(_sweep, client.api, labels[LABEL])
         try:
-            engine = DockerEngine(client, private=private)
+            runtime = ImageRuntime(client, labels, image) if image else HostRuntime(client, labels)
+            engine = DockerEngine(client, labels, runtime, private=private)
         except _ENGINE_ERRORS as error:
-            raise CannotRunError(f"the Docker engine failed: {error}") from error
-        try:
-            yield engine
-        finally:
-            engine.sweep()
+            why = getattr(error, "explanation", None) or error
+            raise CannotRunError(f"the Docker engine failed: {why}") from error
+        yield engine

@@ -1,7 +1,6 @@
 """A cell as arguments to the Docker SDK. Nothing here talks to an engine."""
 
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 from shmharness.cell import DEFAULT_SHM_SIZE, DONOR, KILLER, MAIN, PEER, WATCHER, Cell, Conditions
 from shmharness.engines import host_python
 from shmharness.engines.docker_line import merge_options
+from shmharness.engines.runtime import FOLDER, Runtime
 from shmharness.inside.job import Job
 
 LABEL = "shmharness.run"
 DENY_MEMFD = Path(__file__).with_name("deny-memfd.json")
-_FOLDER = "/cell"
 
 
 @dataclass(frozen=True)
@@ -22,20 +21,21 @@ class Plan:
     containers: dict[str, dict[str, Any]]  # by role, in the order in which to start them
 
 
-def make_plan(job: Job, image: str, folder: str, prefix: str, *, watched: bool = True) -> Plan:
+def make_plan(
+    job: Job, runtime: Runtime, shared: str, prefix: str, *, watched: bool = True
+) -> Plan:
     """Without `watched`, a command gets only the containers that its user would start."""
     conditions = job.cell.conditions
     network = f"{prefix}-network" if conditions.share in ("ipc+tcp", "tcp") else None
 
     def container(role: str, options: dict[str, Any]) -> dict[str, Any]:
-        common = {
-            "image": image,
+        of_role = {
             "name": f"{prefix}-{role}",
-            "command": [sys.executable, *job.arguments(role, _FOLDER)],
+            "command": job.arguments(role, FOLDER),
             "network_mode": "none" if role == DONOR else network or "none",
-            "volumes": [f"{folder}:{_FOLDER}", *(f"{p}:{p}:ro" for p in host_python.mounts())],
-            "environment": host_python.environment(),
+            "volumes": [f"{shared}:{FOLDER}"],
         }
+        common = merge_options(of_role, runtime.options)
         if role == MAIN and job.cell.command_line:
             common |= _running(job.cell)
         merged = merge_options(common, options)
@@ -44,7 +44,7 @@ def make_plan(job: Job, image: str, folder: str, prefix: str, *, watched: bool =
         return {name: value for name, value in merged.items() if value not in (None, {})}
 
     containers = {}
-    own = _own_options(job, f"container:{prefix}-{DONOR}")
+    own = _own_options(job.cell, f"container:{prefix}-{DONOR}", runtime.site.cpus)
     if job.cell.command_line and watched and _can_watch(conditions):
         # It starts first and owns /dev/shm, so it misses no moment, and sees what is left behind.
         mode = "host" if conditions.ipc == "host" else "shareable"
@@ -89,8 +89,8 @@ def _running(cell: Cell) -> dict[str, Any]:
     return options | {"environment": usual | dict.fromkeys(cell.pass_env)}
 
 
-def _own_options(job: Job, donor: str) -> dict[str, Any]:
-    conditions = job.cell.conditions
+def _own_options(cell: Cell, donor: str, cpus: list[int]) -> dict[str, Any]:
+    conditions = cell.conditions
     options: dict[str, Any] = {
         "ipc_mode": donor if conditions.ipc == "container" else conditions.ipc,
         "shm_size": conditions.shm_size,
@@ -100,7 +100,7 @@ def _own_options(job: Job, donor: str) -> dict[str, Any]:
         "mem_limit": conditions.memory,
         "memswap_limit": conditions.memory,  # swap would soften the limit
         "nano_cpus": conditions.cpus and round(conditions.cpus * 1e9),
-        "cpuset_cpus": str(job.cell.cpu()) if conditions.one_cpu else None,
+        "cpuset_cpus": str(cell.cpu(cpus)) if conditions.one_cpu else None,
     }
     if conditions.shm == "read-only":
         options["tmpfs"] = {"/dev/shm": f"ro,size={conditions.shm_size or DEFAULT_SHM_SIZE}"}

@@ -16,6 +16,7 @@ import shmtransport
 import shmtransport_autoload
 
 _SYSTEM_FOLDERS = [Path("/", name) for name in ("usr", "bin", "sbin", "lib", "lib32", "lib64")]
+SEARCH_PATH = "/usr/local/bin:/usr/bin:/bin"
 _PACKAGES = [Path(each.__path__[0]) for each in (shmtransport, shmharness, shmtransport_autoload)]
 
 
@@ -99,7 +100,7 @@ def is_system_path(path: Path) -> bool:
 
 
 def command_environment() -> dict[str, str]:
-    path = [os.path.dirname(sys.executable), "/usr/local/bin", "/usr/bin", "/bin"]
+    path = [os.path.dirname(sys.executable), SEARCH_PATH]
     # The image has no /etc/passwd, where programs would otherwise look for these.
     return environment() | {"PATH": ":".join(path), "HOME": "/tmp", "USER": "user"}
 

@@ -60,7 +60,7 @@ def main(folder: str, job_json: str) -> None:
         access = "ro" if conditions.shm == "read-only" else "rw"
         _mount("-t", "tmpfs", "-o", f"{access},nosuid,nodev,noexec,size={size}", "shm", "/dev/shm")
     if conditions.one_cpu:
-        os.sched_setaffinity(0, [job.cell.cpu()])
+        os.sched_setaffinity(0, [job.cell.cpu(sorted(os.sched_getaffinity(0)))])
     if conditions.memfd == "denied":
         _deny_memfd()
     os.execv(sys.executable, [sys.executable, *job.arguments(MAIN, folder)])

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shmharness.cell import MAIN, Cell
-from shmharness.engines.base import Exit, LaunchError, await_watcher
+from shmharness.engines.base import Exit, await_watcher
 from shmharness.errors import CannotRunError
 from shmharness.faults.catalog import FAULTS
 from shmharness.inside.job import Job
-from shmharness.inside.requests import Reply, Request
+from shmharness.inside.survey import survey
 
 _UNSHARE = ["unshare", "--mount", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 _FOLDER_VARIABLE = "/CELL-FOLDER"
@@ -36,15 +36,17 @@ class NamespaceLaunch:
     def stop(self) -> None:
         """Here the watcher is the command's parent, and ends it."""
 
-    def act(self, request: Request) -> Reply:
-        raise LaunchError(f"only Docker can {request.action} a container")
+    def serve(self) -> None:
+        """No cell that would ask is launched here."""
 
 
 class NamespaceEngine:
     name = "namespaces"
+    image: str | None = None
 
     def __init__(self, note: str) -> None:
         self.note = note
+        self.site = survey()
         self._unshare = _working_unshare()
 
     def why_not(self, cell: Cell) -> str | None:

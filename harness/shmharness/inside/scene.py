@@ -80,8 +80,8 @@ class Scene:
                 history.record("leak", what="mapping", detail=f"{name} kept shared memory mapped")
         for name, process in self.processes.items():
             history.record("exit", process=name, code=process.end())
-        if files := self.stage.leaked_files():
-            history.record("leak", what="file", detail=f"left in /dev/shm: {sorted(files)}")
+        for leak in self.stage.leaks():
+            history.record("leak", what="file", detail=leak.detail)
 
     def abort(self) -> None:
         """After a hang: still record the crashes, since one of them may be its cause."""

@@ -33,11 +33,8 @@ class Stage:
         authkey = os.fsencode(f"{self.cell.id} {self.job.seed}")
         return {"transports": self.cell.transports, "authkey": authkey, **others}
 
-    def leaked_files(self) -> set[str]:
-        return self._files() - self._files_before
-
     def leaks(self) -> list[Problem]:
-        leaked = sorted(self.leaked_files())
+        leaked = sorted(self._files() - self._files_before)
         return [Problem("leaked-file", f"left in /dev/shm: {leaked}")] if leaked else []
 
     def _files(self) -> set[str]:

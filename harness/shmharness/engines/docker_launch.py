@@ -1,0 +1,80 @@
+"""The running containers of one cell."""
+
+import contextlib
+import signal
+import time
+from pathlib import Path
+from typing import Any
+
+import docker
+from docker.models.containers import Container
+
+from shmharness.cell import KILLER, MAIN, WATCHER
+from shmharness.engines.base import Exit, await_watcher
+from shmharness.engines.runtime import Runtime
+from shmharness.inside.requests import Reply, Request
+
+
+class DockerLaunch:
+    def __init__(self, runtime: Runtime, folder: Path) -> None:
+        self._runtime, self._folder = runtime, folder
+        self._containers: dict[str, Container] = {}
+        self.warnings: list[str] = []
+        self.started = 0.0
+        self.pid: int | None = None
+        self.is_watched = False
+
+    def start(self, role: str, container: Container) -> None:
+        try:
+            container.start()
+        except docker.errors.APIError:
+            if role != KILLER or not self.exit():  # else the command was too quick to be joined
+                raise
+        self._containers[role] = container
+        if role == MAIN:
+            self.started, self.pid = time.monotonic(), _state(container)["Pid"]
+        if role == WATCHER:
+            await_watcher(self._folder, role, lambda: _state(container)["Running"])
+            self.is_watched = True
+
+    def exit(self) -> Exit | None:
+        state = _state(self._containers[MAIN])
+        return None if state["Running"] else Exit(state["ExitCode"], state["OOMKilled"])
+
+    def stop(self) -> None:
+        stop(self._containers[MAIN])
+
+    def serve(self) -> None:
+        main = self._containers[MAIN]
+        if request := self._runtime.take_request(main, self._folder):
+            reply = Reply(self._carry_out(request), request.taken_at)
+            self._runtime.answer(main, self._folder, reply)
+
+    def _carry_out(self, request: Request) -> bool:
+        container = self._containers[request.role]
+        match request.action:
+            case "kill":
+                container.kill()
+                done = container.wait()["StatusCode"] == 128 + signal.SIGKILL
+            case "start":
+                container.start()
+                done = _state(container)["Running"]
+            case "pause":
+                container.pause()
+                try:
+                    done = _state(container)["Paused"]
+                    time.sleep(request.seconds)
+                finally:
+                    container.unpause()
+        return bool(done)
+
+
+def stop(container: Container) -> None:
+    with contextlib.suppress(docker.errors.APIError):  # it has ended by itself
+        container.kill()
+    container.wait()
+
+
+def _state(container: Container) -> Any:
+    container.reload()
+    return container.attrs["State"]

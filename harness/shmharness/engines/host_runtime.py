@@ -1,0 +1,71 @@
+"""Cells on this machine's Python, and in a folder of this machine. Both are bind-mounted."""
+
+import base64
+import contextlib
+import gzip
+import sys
+import tempfile
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import docker
+from docker.models.containers import Container
+
+from shmharness.cell import Cell
+from shmharness.engines import host_python
+from shmharness.engines.docker_daemon import RemoteEngineError
+from shmharness.engines.runtime import FOLDER
+from shmharness.inside import requests
+from shmharness.inside.requests import Reply, Request
+from shmharness.inside.survey import survey
+
+
+class HostRuntime:
+    image: str | None = None
+    folder_words = "$CELL"
+
+    def __init__(self, client: docker.DockerClient, labels: dict[str, str]) -> None:
+        name = host_python.image(client)
+        _check_sees_our_files(client, name, labels)
+        self.notes: list[str] = []
+        self.site = survey(host_python.SEARCH_PATH)
+        self.options: dict[str, Any] = {
+            "image": name,
+            "entrypoint": [sys.executable],
+            "volumes": [f"{path}:{path}:ro" for path in host_python.mounts()],
+            "environment": host_python.environment(),
+        }
+        self.folder_lines = ['CELL=$(mktemp -d)/cell && mkdir -m 777 "$CELL"']
+        packed = base64.b64encode(gzip.compress(host_python.root_filesystem(), mtime=0)).decode()
+        self.image_lines = [f"echo {packed} | base64 -d | docker import - {name}"]
+
+    def why_not(self, cell: Cell) -> str | None:
+        return None
+
+    def share(self, folder: Path) -> AbstractContextManager[str]:
+        return contextlib.nullcontext(str(folder))
+
+    def take_request(self, main: Container, folder: Path) -> Request | None:
+        return requests.take(folder)
+
+    def answer(self, main: Container, folder: Path, reply: Reply) -> None:
+        requests.answer(folder, reply)
+
+    def collect(self, main: Container, folder: Path) -> None:
+        """The cell wrote straight into it."""
+
+
+def _check_sees_our_files(client: docker.DockerClient, image: str, labels: dict[str, str]) -> None:
+    """A local socket may still lead out of a container, or into a virtual machine.
+
+    Such an engine would make an empty folder for each of a cell's `volumes`. It refuses `mounts`.
+    """
+    with tempfile.TemporaryDirectory(prefix="shmh", dir="/tmp") as ours:
+        mount = docker.types.Mount(FOLDER, ours, type="bind")
+        try:
+            client.containers.create(image, ["true"], mounts=[mount], labels=labels).remove()
+        except docker.errors.APIError as error:
+            if ours in str(error.explanation):
+                raise RemoteEngineError from None
+            raise
