@@ -3,7 +3,7 @@
 #if defined(__x86_64__)
 #include <emmintrin.h>
 
-#include "wait.h"
+#include "cost.h"
 
 #define LINE 64
 /* One copy in this many goes the way that is losing, to see whether it still is. */
@@ -29,14 +29,7 @@ void shmt_copy_bulk(shmt_copier *copier, char *target, const char *source, size_
         shmt_copy_past_cache(target, source, length);
     else
         memcpy(target, source, length);
-    int64_t seen = (shmt_now() - started) * (1 << 20) / (int64_t)length;
-
-    /* A slow copy may only have been interrupted; a fast one cannot be an accident. */
-    int64_t *cost = bypass ? &copier->bypass_cost : &copier->plain_cost;
-    if (!*cost || seen < *cost)
-        *cost = seen;
-    else
-        *cost += ((seen < 2 * *cost ? seen : 2 * *cost) - *cost) / 4;
+    shmt_note_cost(bypass ? &copier->bypass_cost : &copier->plain_cost, started, length);
 }
 
 #else

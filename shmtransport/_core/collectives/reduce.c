@@ -1,6 +1,7 @@
 /* The two ways to reduce. Both combine the members in order, so they give the same bits. */
 #include <string.h>
 
+#include "../cost.h"
 #include "steps.h"
 
 /* Small messages: each member copies all of its buffer in, and reduces everything. One step. */
@@ -48,8 +49,10 @@ typedef struct {
 } reduction;
 
 #define NOBODY (-2)
-/* Memory serves several streams at once faster than one after the other. */
-#define STRIDE_PER_MEMBER 256
+#define WOVEN_STRIDE_PER_MEMBER 256
+/* One turn in this many goes in the order that is losing, to see whether it still is. */
+#define TRIAL_EVERY 32
+#define LEAST_TIMED_CELL_BYTES (16 * 1024)
 
 static bool gets_results(const reduction *work, unsigned member) {
     return work->receiver == SHMT_EVERYONE || work->receiver == (int)member;
@@ -121,6 +124,18 @@ static void take_turn(void *subject, size_t start, size_t end) {
     }
 }
 
+/* Some processors fetch three streams that are woven together faster than one after the other, and
+ * some do not. The order changes no result, so each member finds its own. */
+static void take_full_turn(reduction *work) {
+    shmt_workspace *self = work->workspace;
+    bool woven = self->woven_cost <= self->plain_cost;
+    if (++self->timed_turns % TRIAL_EVERY == 0) woven = !woven;
+    work->stride = woven ? WOVEN_STRIDE_PER_MEMBER * self->count : work->cell;
+    int64_t started = shmt_now();
+    shmt_crew_run(&self->crew, take_turn, work, work->cell, self->count);
+    shmt_note_cost(woven ? &self->woven_cost : &self->plain_cost, started, work->cell);
+}
+
 static shmt_outcome reduce_slices(reduction *work) {
     shmt_workspace *self = work->workspace;
     size_t longest = 0, total = 0, own = work->slices[self->me].length, receivers = 0;
@@ -135,9 +150,13 @@ static shmt_outcome reduce_slices(reduction *work) {
     size_t room = (self->bank_bytes - work->offset) / (self->count - 1 + (self->count == 1));
     work->cell = room - room % (room < SHMT_LINE ? sizeof(uint64_t) : SHMT_LINE);
     size_t rounds = longest ? (longest - 1) / work->cell + 1 : 1;
-    work->stride = rounds > 2 ? STRIDE_PER_MEMBER * self->count : work->cell;
+    work->stride = work->cell;
     for (work->turn = 0;; work->turn++) {
-        shmt_crew_run(&self->crew, take_turn, work, shmt_least(longest, work->cell), self->count);
+        if (work->turn >= 2 && work->turn + 1 < rounds && work->cell >= LEAST_TIMED_CELL_BYTES)
+            take_full_turn(work);
+        else
+            shmt_crew_run(&self->crew, take_turn, work, shmt_least(longest, work->cell),
+                          self->count);
         if (work->turn == rounds + (work->receiver != NOBODY)) break;
         shmt_outcome outcome = work->turn ? shmt_take_step(self) : shmt_agree(self);
         if (outcome != SHMT_DONE) return outcome;

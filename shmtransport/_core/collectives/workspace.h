@@ -72,6 +72,9 @@ typedef struct {
     shmt_vigil vigil;
     int64_t next_look; /* for an interruption; 0 while the call is short */
 
+    int64_t woven_cost, plain_cost; /* of the two orders in which a large reduction can work */
+    unsigned timed_turns;
+
     shmt_crew crew;
     _Atomic uint64_t bytes_moved; /* into the workspace and out of it */
 } shmt_workspace;
