@@ -56,7 +56,7 @@ def show(results: dict[str, Any], console: Console) -> None:
                 *lead,
                 peer["peer"],
                 _amount(peer["figure"], case["unit"]),
-                f"{peer['ratio']:.3g}x ({low:.3g}-{high:.3g})",
+                f"{times(peer['ratio'])} ({_rounded(low)}-{_rounded(high)})",
                 f"{target:g}x {_outcome(peer['ratio'] >= target)}" if target else "",
             )
             lead = ["", ""]
@@ -74,4 +74,15 @@ def _outcome(met: bool) -> str:
 
 
 def _amount(figure: float, unit: str) -> str:
-    return f"{figure / 1000:.3g} ms" if unit == "µs" and figure >= 999.5 else f"{figure:.3g} {unit}"
+    if unit == "µs" and figure >= 999.5:
+        figure, unit = figure / 1000, "ms"
+    return f"{_rounded(figure)} {unit}"
+
+
+def times(ratio: float) -> str:
+    return f"{_rounded(ratio)}x"
+
+
+def _rounded(figure: float) -> str:
+    """To three digits, with no exponent."""
+    return f"{float(f'{figure:.3g}'):,g}"

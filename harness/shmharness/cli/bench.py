@@ -1,10 +1,12 @@
 import fnmatch
 import importlib
 import json
+from pathlib import Path
+from typing import Any
 
 import click
 
-from shmharness.cli import bench_inference, options
+from shmharness.cli import bench_inference, bench_plot, options
 
 _BESIDE_PEERS = {
     "pipe": "Pipes beside MPI, iceoryx2 and a unix socket.",
@@ -31,12 +33,15 @@ def _add_benchmark(name: str, description: str) -> None:
         help="The length of each measurement.",
     )
     @click.option("--only", metavar="PATTERN", default="", help="Only the cases whose names match.")
+    @bench_plot.option
     @options.as_json
-    def command(rounds: int, seconds: float, only: str, as_json: bool) -> int:
-        return _measure(name, rounds, seconds, only, as_json)
+    def command(**given: Any) -> int:
+        return _measure(name, **given)
 
 
-def _measure(name: str, rounds: int, seconds: float, only: str, as_json: bool) -> int:
+def _measure(
+    name: str, rounds: int, seconds: float, only: str, picture: Path | None, as_json: bool
+) -> int:
     from rich.console import Console
 
     from shmharness.bench import summary
@@ -53,6 +58,10 @@ def _measure(name: str, rounds: int, seconds: float, only: str, as_json: bool) -
         click.echo(json.dumps(results, indent=2))
     else:
         summary.show(results, Console())
+    if picture:
+        from shmharness.bench import plot
+
+        plot.ratios(results, picture)
     return 0
 
 

@@ -1,10 +1,11 @@
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
-from shmharness.cli import options
+from shmharness.cli import bench_plot, options
 
 _Option = Callable[[Callable[..., int]], Callable[..., int]]
 
@@ -49,8 +50,11 @@ def _choice(*names: str, among: list[str], default: str) -> _Option:
 )
 @click.option("--ranks", type=click.IntRange(min=1), help="By default 2, or what torchrun started.")
 @_count("--threads", default=1, about="For the computation, in each rank.")
+@bench_plot.option
 @options.as_json
-def inference(ranks: int | None, backends: tuple[str, ...], as_json: bool, **model: Any) -> int:
+def inference(
+    ranks: int | None, backends: tuple[str, ...], picture: Path | None, as_json: bool, **model: Any
+) -> int:
     """SuperBench's distributed inference: layers that compute, communicate and activate."""
     from rich.console import Console
 
@@ -68,4 +72,8 @@ def inference(ranks: int | None, backends: tuple[str, ...], as_json: bool, **mod
             click.echo(json.dumps(results, indent=2))
         else:
             summary.show(results, Console())
+        if picture:
+            from shmharness.bench import plot
+
+            plot.step_times(results, picture)
     return 0 if results["agree"] else 1
