@@ -10,6 +10,14 @@
 #include "../channel.h"
 #include "../segment.h"
 
+/* From 3.12 on, Python's own take no reference, even under the stable ABI of 3.11. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+#define Py_RETURN_TRUE return Py_NewRef(Py_True)
+#define Py_RETURN_FALSE return Py_NewRef(Py_False)
+
 /* Up to this size, a copy takes less time than it takes to hand the GIL to another thread. */
 #define SMALL_MESSAGE_BYTES (64 * 1024)
 
