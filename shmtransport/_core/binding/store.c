@@ -7,6 +7,13 @@
 enum { SET = 1, GET = 2 };
 enum { DONE = 0 };
 #define SMALL_BYTES 4096
+/* Other threads get the GIL only once `serve_store` has returned. */
+#define MOST_ROUNDS 64
+
+/* The server's own dicts, both by key. */
+typedef struct {
+    PyObject *values, *waiters;
+} Table;
 
 typedef struct __attribute__((packed)) {
     uint64_t sent_at, number;
@@ -58,7 +65,8 @@ PyObject *store_post(PyObject *unused, PyObject *const *arguments, Py_ssize_t co
     return PyBool_FromLong(try_to_send((Endpoint *)arguments[0], parts, 3));
 }
 
-bool store_is_simple(PyObject *message) {
+/* Whether this is a small set that wants no answer, or a get. */
+static bool is_simple(PyObject *message) {
     if (!PyBytes_CheckExact(message)) return false;
     size_t length = (size_t)PyBytes_Size(message);
     if (length < sizeof(Request) || length > SMALL_BYTES) return false;
@@ -67,7 +75,7 @@ bool store_is_simple(PyObject *message) {
            le32toh(request->key_bytes) <= length - sizeof(Request);
 }
 
-static bool set(const StoreTable *table, PyObject *key, const char *body, const char *end) {
+static bool set(const Table *table, PyObject *key, const char *body, const char *end) {
     if (PyDict_Contains(table->waiters, key)) return false;
     PyObject *value = PyBytes_FromStringAndSize(body, end - body);
     bool done = value && !PyDict_SetItem(table->values, key, value);
@@ -75,7 +83,7 @@ static bool set(const StoreTable *table, PyObject *key, const char *body, const 
     return done;
 }
 
-static bool get(const StoreTable *table, PyObject *key, Endpoint *pipe, uint64_t number) {
+static bool get(const Table *table, PyObject *key, Endpoint *pipe, uint64_t number) {
     PyObject *value = PyDict_GetItem(table->values, key);
     if (!value || !PyBytes_CheckExact(value) || PyBytes_Size(value) > SMALL_BYTES) return false;
     shmt_part parts[] = {{&(Answer){number, DONE}, sizeof(Answer)},
@@ -83,8 +91,9 @@ static bool get(const StoreTable *table, PyObject *key, Endpoint *pipe, uint64_t
     return try_to_send(pipe, parts, 2);
 }
 
-bool store_run_simple(const StoreTable *table, Endpoint *pipe, PyObject *message) {
-    if (!store_is_simple(message)) return false;
+/* Returns false, with nothing done, if Python has to run the request after all. */
+static bool run_simple(const Table *table, Endpoint *pipe, PyObject *message) {
+    if (!is_simple(message)) return false;
     const char *start = PyBytes_AsString(message);
     const Request *request = (const Request *)start;
     uint32_t key_bytes = le32toh(request->key_bytes);
@@ -96,4 +105,52 @@ bool store_run_simple(const StoreTable *table, Endpoint *pipe, PyObject *message
     Py_XDECREF(key);
     if (!done) PyErr_Clear(); /* Python meets a lack of memory again, and knows what to do */
     return done;
+}
+
+static PyObject *part_of(PyObject *news, Py_ssize_t index, Py_ssize_t part) {
+    return PyTuple_GetItem(PyList_GetItem(news, index), part);
+}
+
+static bool is_all_from(PyObject *news, PyObject *pipe) {
+    for (Py_ssize_t index = PyList_Size(news); index--;)
+        if (part_of(news, index, 0) != pipe) return false;
+    return true;
+}
+
+/* One round of `_store/ordering.py`, for a lone client, whose requests are in order as they are.
+ * Leaves in `due` what has not been run. Returns 1 if that is only what the sweep has found. */
+static int serve_round(Switchboard *board, const Table *table, PyObject *due) {
+    Py_ssize_t count = PyList_Size(due), run = 0;
+    if (!count || !is_simple(part_of(due, 0, 1))) return 0;
+    PyObject *pipe = part_of(due, 0, 0);
+    Seat *seat = seat_of(board, pipe);
+    if (!seat || seat->interests != SHMT_READABLE || !is_all_from(due, pipe)) return 0;
+
+    PyObject *late = switchboard_sweep(board, NULL);
+    if (!late) return -1;
+    if (is_all_from(late, pipe))
+        while (run < count && run_simple(table, seat->pipe, part_of(due, run, 1))) run++;
+    bool failed = PyList_SetSlice(due, count, count, late) || PyList_SetSlice(due, 0, run, NULL);
+    Py_DECREF(late);
+    return failed ? -1 : run == count;
+}
+
+PyObject *store_serve(Switchboard *board, PyObject *arguments) {
+    PyObject *due;
+    Table table;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!", &PyList_Type, &due, &PyDict_Type, &table.values,
+                          &PyDict_Type, &table.waiters))
+        return NULL;
+    Py_INCREF(due);
+    board->rung = false;
+    int outcome = 1;
+    for (int round = 0; outcome > 0 && round < MOST_ROUNDS && !board->rung; round++) {
+        if (!PyList_Size(due)) {
+            Py_DECREF(due);
+            if (!(due = switchboard_gather(board, Py_None))) return NULL;
+        }
+        outcome = serve_round(board, &table, due);
+    }
+    if (outcome < 0) Py_CLEAR(due);
+    return due;
 }

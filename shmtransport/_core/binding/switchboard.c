@@ -1,12 +1,6 @@
-/* Switchboard: one thread's wait on many pipes.
- *
- * Rings that were just active are polled in memory, so their peers make no system call. The other
- * pipes are parked in one epoll set, so that idle ones cost nothing.
- */
-#include "binding.h"
+#include "switchboard.h"
 
 #include <stdlib.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -14,37 +8,12 @@
 #include "../wait.h"
 #include "store.h"
 
-#define MOST_EVENTS 256
 #define PARK_AFTER (200 * SHMT_MICROSECOND)
 /* How long busy rings may keep the parked pipes waiting. */
 #define LOOK_EVERY (20 * SHMT_MICROSECOND)
 /* One pipe's turn. It is more than a small ring or a unix socket holds, so it empties those. */
 #define TURN_MESSAGES 1024
 #define TURN_BYTES (1 << 20)
-/* Other threads get the GIL only once `serve_store` has returned. */
-#define MOST_ROUNDS 64
-
-typedef struct Seat {
-    Endpoint *pipe;        /* `pipes` holds the reference */
-    shmt_channel *channel; /* for use without the GIL, while the pipe counts us as running */
-    unsigned interests;
-    uint32_t events;
-    bool active, chosen;
-    int64_t last_ready;
-    struct Seat *next_active;
-} Seat;
-
-typedef struct {
-    PyObject_HEAD
-    PyObject *pipes; /* dict: pipe -> the address of its seat */
-    Seat *active;
-    int poller, bell;
-    bool waiting, rung;
-    int64_t last_look;
-    shmt_patience patience;
-    int event_count;
-    struct epoll_event events[MOST_EVENTS];
-} Switchboard;
 
 static bool is_ready(const Seat *seat) {
     const Endpoint *pipe = seat->pipe;
@@ -184,7 +153,7 @@ static PyObject *switchboard_wait(Switchboard *self, PyObject *timeout) {
     return ready;
 }
 
-static Seat *seat_of(Switchboard *self, PyObject *pipe) {
+Seat *seat_of(Switchboard *self, PyObject *pipe) {
     PyObject *address = PyDict_GetItem(self->pipes, pipe);
     return address ? PyLong_AsVoidPtr(address) : NULL;
 }
@@ -248,11 +217,11 @@ static PyObject *news_from(Switchboard *self, PyObject *ready) {
     return news;
 }
 
-static PyObject *switchboard_gather(Switchboard *self, PyObject *timeout) {
+PyObject *switchboard_gather(Switchboard *self, PyObject *timeout) {
     return news_from(self, switchboard_wait(self, timeout));
 }
 
-static PyObject *switchboard_sweep(Switchboard *self, PyObject *unused) {
+PyObject *switchboard_sweep(Switchboard *self, PyObject *unused) {
     (void)unused;
     if (check_usable(self)) return NULL;
     bool more = true;
@@ -265,54 +234,6 @@ static PyObject *switchboard_sweep(Switchboard *self, PyObject *unused) {
     PyObject *ready = PyList_New(0);
     if (ready && collect(self, ready, now, now - PARK_AFTER)) Py_CLEAR(ready);
     return news_from(self, ready);
-}
-
-static PyObject *part_of(PyObject *news, Py_ssize_t index, Py_ssize_t part) {
-    return PyTuple_GetItem(PyList_GetItem(news, index), part);
-}
-
-static bool is_all_from(PyObject *news, PyObject *pipe) {
-    for (Py_ssize_t index = PyList_Size(news); index--;)
-        if (part_of(news, index, 0) != pipe) return false;
-    return true;
-}
-
-/* One round of `_store/ordering.py`, for a lone client, whose requests are in order as they are.
- * Leaves in `due` what has not been run. Returns 1 if that is only what the sweep has found. */
-static int serve_round(Switchboard *self, const StoreTable *table, PyObject *due) {
-    Py_ssize_t count = PyList_Size(due), run = 0;
-    if (!count || !store_is_simple(part_of(due, 0, 1))) return 0;
-    PyObject *pipe = part_of(due, 0, 0);
-    Seat *seat = seat_of(self, pipe);
-    if (!seat || seat->interests != SHMT_READABLE || !is_all_from(due, pipe)) return 0;
-
-    PyObject *late = switchboard_sweep(self, NULL);
-    if (!late) return -1;
-    if (is_all_from(late, pipe))
-        while (run < count && store_run_simple(table, seat->pipe, part_of(due, run, 1))) run++;
-    bool failed = PyList_SetSlice(due, count, count, late) || PyList_SetSlice(due, 0, run, NULL);
-    Py_DECREF(late);
-    return failed ? -1 : run == count;
-}
-
-static PyObject *switchboard_serve_store(Switchboard *self, PyObject *arguments) {
-    PyObject *due;
-    StoreTable table;
-    if (!PyArg_ParseTuple(arguments, "O!O!O!", &PyList_Type, &due, &PyDict_Type, &table.values,
-                          &PyDict_Type, &table.waiters))
-        return NULL;
-    Py_INCREF(due);
-    self->rung = false;
-    int outcome = 1;
-    for (int round = 0; outcome > 0 && round < MOST_ROUNDS && !self->rung; round++) {
-        if (!PyList_Size(due)) {
-            Py_DECREF(due);
-            if (!(due = switchboard_gather(self, Py_None))) return NULL;
-        }
-        outcome = serve_round(self, &table, due);
-    }
-    if (outcome < 0) Py_CLEAR(due);
-    return due;
 }
 
 static Seat *add_seat(Switchboard *self, Endpoint *pipe) {
@@ -410,7 +331,7 @@ static PyMethodDef methods[] = {
     METHOD("wait", switchboard_wait, METH_O, NULL),
     METHOD("gather", switchboard_gather, METH_O, NULL),
     METHOD("sweep", switchboard_sweep, METH_NOARGS, NULL),
-    METHOD("serve_store", switchboard_serve_store, METH_VARARGS, NULL),
+    METHOD("serve_store", store_serve, METH_VARARGS, NULL),
     METHOD("wake", switchboard_wake, METH_NOARGS, NULL),
     METHOD("close", switchboard_close, METH_NOARGS, NULL),
     {0},
