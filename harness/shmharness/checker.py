@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from shmharness.history import Event
 from shmharness.outcome import FaultRecord, Problem
+from shmharness.payloads import Fingerprint
 
-_Fingerprint = tuple[int, int]
 _SET_UP = ("listen", "connect", "accept", "join")
 
 
@@ -29,10 +29,10 @@ class _Stream:
     transport: str = ""
     buffered: bool = False  # a completed send may still be in the sender's own memory
     via: str = ""  # a process that keeps the messages on their way
-    attempts: list[_Fingerprint] = field(default_factory=list)
+    attempts: list[Fingerprint] = field(default_factory=list)
     completed: set[int] = field(default_factory=set)
     abandoned: set[int] = field(default_factory=set)
-    received: list[_Fingerprint] = field(default_factory=list)
+    received: list[Fingerprint] = field(default_factory=list)
 
 
 class _Round:
@@ -114,7 +114,7 @@ def _delivery(this: _Round, name: str, stream: _Stream) -> Iterator[Problem]:
         yield Problem("lost", f"in {name}, the last {len(missing)} completed sends never arrived")
 
 
-def _classify(stream: _Stream, expected: list[_Fingerprint], index: int) -> tuple[str, str]:
+def _classify(stream: _Stream, expected: list[Fingerprint], index: int) -> tuple[str, str]:
     message = stream.received[index]
     if message in expected[index + 1 :]:
         if expected[index] in stream.received[index + 1 :]:

@@ -1,4 +1,4 @@
-"""Sizes as Docker spells them: binary units of any case, and a bare number for bytes."""
+"""Sizes as Docker, Kubernetes and people spell them. Standard library and Python 3.8 only."""
 
 import re
 
@@ -7,6 +7,7 @@ _UNITS = {"t": 1 << 40, "g": 1 << 30, "m": 1 << 20, "k": 1 << 10}
 
 
 def parse_size(text: str) -> int:
+    """As Docker reads it: binary units of any case, and a bare number for bytes."""
     match = _SIZE.fullmatch(text.strip())
     if not match:
         raise ValueError(
@@ -21,3 +22,23 @@ def format_size(size: int) -> str:
         if size and size % unit == 0:
             return f"{size // unit}{name}"
     return str(size)
+
+
+def format_quantity(size: int) -> str:
+    """Exact, for Kubernetes."""
+    text = format_size(size)
+    return text if text.isdigit() else f"{text.upper()}i"
+
+
+def amount(size: int) -> str:
+    """Rounded, for people to read."""
+    for unit, name in ((1 << 40, "TiB"), (1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
+        if size >= unit:
+            return f"{round(size / unit, 1):g} {name}"
+    return f"{size} bytes"
+
+
+def in_whole_units(size: int) -> int:
+    """Rounded up to whole GiB above 1 GiB, and to whole MiB below."""
+    unit = 1 << 30 if size > 1 << 30 else 1 << 20
+    return max(unit, size + -size % unit)

@@ -1,4 +1,4 @@
-"""How `doctor`, `explain` and `lint` end."""
+"""How `explain` and `lint` end."""
 
 import json
 from collections.abc import Sequence

@@ -11,11 +11,12 @@ from shmharness.commands.supervisor import Observation
 from shmharness.diagnose import logs
 from shmharness.diagnose.doctor import rules
 from shmharness.diagnose.doctor.endings import beyond_present_size, combine, explain_ending
-from shmharness.diagnose.doctor.facts import Facts, Memory, Shm, amount
+from shmharness.diagnose.doctor.facts import Facts, Memory, Shm
 from shmharness.diagnose.findings import Finding
 from shmharness.diagnose.fixes import fix_for
 from shmharness.errors import CannotRunError
 from shmharness.outcome import Ending, FaultRecord, Outcome, Problem, ShmUse
+from shmharness.sizes import amount
 
 _TAIL_BYTES = 64 << 10
 _LINE_CHARACTERS = 300

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from shmharness.cell import DEFAULT_SHM_SIZE
-from shmharness.diagnose.doctor.facts import amount
 from shmharness.outcome import Outcome, ShmUse
 from shmharness.results import Sizing
+from shmharness.sizes import amount
 
 HEADROOM = 0.25
 _SMALLEST, _LITTLE = 64 << 10, 1 << 20

@@ -8,6 +8,8 @@ from __future__ import annotations
 from string import Template
 from typing import Literal, NamedTuple
 
+from shmharness.sizes import format_quantity, format_size, in_whole_units
+
 Platform = Literal[
     "docker", "compose", "kubernetes", "podman", "github", "gitlab", "lambda", "host"
 ]
@@ -22,7 +24,8 @@ _LABELS: dict[Platform, str] = {
     "lambda": "AWS Lambda",
     "host": "no container",
 }
-_USUAL_BYTES = 2 << 30
+_COMMONEST: tuple[Platform, ...] = ("docker", "compose", "kubernetes")
+USUAL_BYTES = 2 << 30  # the /dev/shm to suggest where the need is not known
 
 
 class _Advice(NamedTuple):
@@ -181,33 +184,41 @@ _ADVICE = {
 }
 
 
-def round_up(size: int) -> int:
-    """To a figure that people would type: whole GiB from 1 GiB on, and whole MiB below."""
-    unit = 1 << 30 if size > 1 << 30 else 1 << 20
-    return max(unit, size + -size % unit)
-
-
 def fix_for(cause: str, size: int | None = None, platform: Platform | None = None) -> str:
     """`size` is the new /dev/shm or memory limit. With no platform, every one is given."""
     advice = _ADVICE[cause]
     recipes = advice.recipes
     if platform == "lambda" or platform in recipes:
         recipes = {name: text for name, text in recipes.items() if name == platform}
-    lines = [advice.lead]
-    for name, text in recipes.items():
-        lines.append(f"  {_LABELS[name] + ':':16}" + text.replace("\n", "\n" + " " * 18))
+    lines = [advice.lead, *_rows(recipes)]
     if advice.otherwise:
         lines.append(f"Where that cannot be set, {advice.otherwise}.")
-    # A made-up memory limit could be below the present one.
-    unknown_limit = size is None and advice.recipes is _MEMORY
-    spellings = spell(size or _USUAL_BYTES)
-    return Template("\n".join(lines)).substitute(
-        dict.fromkeys(spellings, "LIMIT") if unknown_limit else spellings
-    )
+    spellings = _spellings(in_whole_units(size or USUAL_BYTES))
+    if size is None and advice.recipes is _MEMORY:  # a made-up limit could be below the present one
+        spellings = dict.fromkeys(spellings, "LIMIT")
+    return Template("\n".join(lines)).substitute(spellings)
 
 
-def spell(size: int) -> dict[str, str]:
-    """A size, rounded up, as Docker, Kubernetes and plain numbers write it."""
-    size = round_up(size)
-    count, unit = (size >> 20, "m") if size % (1 << 30) else (size >> 30, "g")
-    return {"size": f"{count}{unit}", "quantity": f"{count}{unit.upper()}i", "bytes": str(size)}
+def shm_size_settings(size: int) -> str:
+    """Exactly this size, on the commonest platforms."""
+    return _settings(_SHM_SIZE, size)
+
+
+def memory_settings(limit: int) -> str:
+    return _settings(_MEMORY, limit)
+
+
+def _settings(recipes: dict[Platform, str], size: int) -> str:
+    rows = _rows({name: recipes[name] for name in _COMMONEST})
+    return Template("\n".join(rows)).substitute(_spellings(size))
+
+
+def _rows(recipes: dict[Platform, str]) -> list[str]:
+    return [
+        f"  {_LABELS[name] + ':':16}" + text.replace("\n", "\n" + " " * 18)
+        for name, text in recipes.items()
+    ]
+
+
+def _spellings(size: int) -> dict[str, str]:
+    return {"size": format_size(size), "quantity": format_quantity(size), "bytes": str(size)}

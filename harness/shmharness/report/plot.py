@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from shmharness.diagnose.doctor.facts import amount
 from shmharness.outcome import ShmUse
+from shmharness.sizes import amount
 
 
 class Plot(NamedTuple):

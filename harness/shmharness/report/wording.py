@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shmharness.cell import Cell, Conditions
-from shmharness.diagnose.doctor.facts import amount
+from shmharness.diagnose.fixes import memory_settings, shm_size_settings
 from shmharness.faults.catalog import FAULTS
 from shmharness.results import CellResult, Part, Sizing
-from shmharness.sizes import format_size
+from shmharness.sizes import amount, format_size
 
 CELL_HEADINGS = ("Cell", "/dev/shm", "Expected", "Predicted", "Selected", "Verdict", "Evidence")
 COMMAND_HEADINGS = ("Cell", "/dev/shm", "Peak", "Outcome", "Verdict", "Evidence")
@@ -90,34 +90,16 @@ def tables(cells: Sequence[CellResult]) -> list[tuple[Sequence[str], list[list[s
     return [each for each in ((CELL_HEADINGS, pipes), (COMMAND_HEADINGS, commands)) if each[1]]
 
 
-def _recipes(sizing: Sizing) -> dict[str, str]:
-    """The recommendation, to paste."""
-    if not sizing.recommended_bytes:
-        return {}
-    size = format_size(sizing.recommended_bytes)
-    found = {
-        "docker run": f"--shm-size={size}",
-        "Compose": f"shm_size: {size}",
-        "Kubernetes": (
-            f"volumes: [{{name: shm, emptyDir: {{medium: Memory, sizeLimit: {size.upper()}i}}}}]\n"
-            "volumeMounts: [{name: shm, mountPath: /dev/shm}]"
-        ),
-    }
-    if sizing.memory_limit_bytes:
-        limit = format_size(sizing.memory_limit_bytes)
-        found["Memory limit"] = (
-            f"at least {limit}, if you set one: /dev/shm counts against it\n"
-            f"--memory={limit}, mem_limit: {limit}, or limits: {{memory: {limit.upper()}i}}"
-        )
-    else:
-        found["Memory limit"] = f"{size} more than the program's own use, which was not measured"
-    return found
-
-
 def sizing_text(sizing: Sizing) -> str:
     lines = [sizing.summary, *(f"Warning: {warning}" for warning in sizing.warnings)]
-    for label, text in _recipes(sizing).items():
-        lines.append(f"  {label + ':':14}" + text.replace("\n", "\n" + " " * 16))
+    if size := sizing.recommended_bytes:
+        lines.append(shm_size_settings(size))
+        counts = "/dev/shm counts against a memory limit. If you set one, allow"
+        if limit := sizing.memory_limit_bytes:
+            lines += f"{counts} at least:", memory_settings(limit)
+        else:
+            own = "the program's own use, which was not measured"
+            lines.append(f"{counts} {format_size(size)} more than {own}.")
     return "\n".join(lines)
 
 

@@ -4,10 +4,11 @@ import dataclasses
 import signal
 from collections.abc import Iterator
 
-from shmharness.diagnose.doctor.facts import Facts, amount
+from shmharness.diagnose.doctor.facts import Facts
 from shmharness.diagnose.doctor.rules import DEFAULT_SIZES
 from shmharness.diagnose.findings import CONFIDENCES, Confidence, Finding, best_first
-from shmharness.diagnose.fixes import fix_for
+from shmharness.diagnose.fixes import USUAL_BYTES, fix_for
+from shmharness.sizes import amount
 
 _WATCH = "run it again, and meanwhile run `shmharness doctor --container NAME`"
 
@@ -48,7 +49,7 @@ def explain_ending(
                 "likely" if is_small else "possible",
                 evidence + (f", and its /dev/shm had {amount(size)}" if size else ""),
                 f"{_WATCH}: does /dev/shm fill?",
-                max(2 << 30, 2 * (size or 0)),
+                max(USUAL_BYTES, 2 * (size or 0)),
             )
         check = "if /dev/shm stays far from full, look at the disks that hold mapped files"
         yield finding("other-mapping-sigbus", "possible", evidence, check)

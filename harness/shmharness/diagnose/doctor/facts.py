@@ -97,10 +97,3 @@ class Facts:
     somaxconn: int | None = None
 
     unchecked: list[str] = field(default_factory=list)
-
-
-def amount(size: int) -> str:
-    for unit, name in ((1 << 40, "TiB"), (1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")):
-        if size >= unit:
-            return f"{round(size / unit, 1):g} {name}"
-    return f"{size} bytes"

@@ -9,7 +9,8 @@ from shmharness.diagnose.doctor.checkup import Checkup
 from shmharness.diagnose.doctor.outside import Patient
 from shmharness.diagnose.doctor.prediction import allowed_by, predict, share_shm
 from shmharness.diagnose.findings import Finding, best_first
-from shmharness.diagnose.fixes import fix_for, spell
+from shmharness.diagnose.fixes import USUAL_BYTES, fix_for
+from shmharness.sizes import format_size, in_whole_units
 
 
 def check_pair(first: Patient, second: Patient) -> Checkup:
@@ -111,21 +112,22 @@ def _join_fix(donor: Patient, joiner: Patient) -> str:
         for each in (donor, joiner)
         if each.facts.shm and not each.facts.shm_owner
     ]
-    size = max([2 << 30, *sizes])
+    size = max([USUAL_BYTES, *sizes])
     if donor.facts.platform == "kubernetes":
         return fix_for("shm-not-shared", size, "kubernetes")
+    spelled = format_size(in_whole_units(size))
     label = "com.docker.compose.service"
     services = [
         (each.description["Config"].get("Labels") or {}).get(label) for each in (donor, joiner)
     ]
     if all(services):
         steps = [
-            f"in {services[0]}:  ipc: shareable  # with shm_size: {spell(size)['size']}",
+            f"in {services[0]}:  ipc: shareable  # with shm_size: {spelled}",
             f"in {services[1]}:  ipc: service:{services[0]}",
         ]
     else:
         steps = [
-            f"{donor.name}:  --ipc=shareable --shm-size={spell(size)['size']}",
+            f"{donor.name}:  --ipc=shareable --shm-size={spelled}",
             f"{joiner.name}:  --ipc={shlex.quote(f'container:{donor.name}')}",
         ]
     lead = "Create them again with these options, and with no other mount on /dev/shm:"

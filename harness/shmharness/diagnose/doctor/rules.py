@@ -6,13 +6,13 @@ import mmap
 import shlex
 from collections.abc import Iterator, Sequence
 
-from shmharness.diagnose.doctor.facts import WORKS, Facts, ShmFile, amount
+from shmharness.diagnose.doctor.facts import WORKS, Facts, ShmFile
 from shmharness.diagnose.doctor.prediction import share_shm
 from shmharness.diagnose.findings import Confidence, Finding, best_first
-from shmharness.diagnose.fixes import fix_for
+from shmharness.diagnose.fixes import USUAL_BYTES, fix_for
+from shmharness.sizes import amount
 
 DEFAULT_SIZES = (64 << 20, 64_000 << 10)  # Docker's and Kubernetes's; Podman's
-_ROOMY_BYTES = 2 << 30
 _NEARLY_ALL = 0.9
 _USUAL_OPEN_FILES, _USUAL_MAP_COUNT, _OLD_SOMAXCONN = 1024, 65530, 128
 _NAMED_FILES = 3
@@ -147,7 +147,7 @@ class _Rules:
         if confidence == "certain" and facts.unheld_bytes >= shortfall:
             confidence = "likely"  # removing the leftovers may be all that it takes
         held = [file for file in facts.files[:_NAMED_FILES] if file.size >= shm.size // 20]
-        wanted = max(need + shm.size - free, shm.size) if need else max(_ROOMY_BYTES, 2 * shm.size)
+        wanted = max(need + shm.size - free, shm.size) if need else max(USUAL_BYTES, 2 * shm.size)
         evidence = "\n".join([evidence, *map(describe_file, held)])
         yield self._finding("shm-too-small", confidence, evidence, wanted)
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from shmharness.diagnose.doctor.facts import WORKS, Facts, Usage, amount
+from shmharness.diagnose.doctor.facts import WORKS, Facts, Usage
 from shmharness.diagnose.doctor.rules import describe_file, describe_refuser
+from shmharness.sizes import amount
 
 _FILES_SHOWN = 5
 

@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from shmharness.diagnose.findings import CONFIDENCES, Confidence, Finding, best_first
-from shmharness.diagnose.fixes import Platform, fix_for, round_up
+from shmharness.diagnose.fixes import USUAL_BYTES, Platform, fix_for
 from shmharness.diagnose.logs.scanning import Hit
-from shmharness.sizes import format_size
+from shmharness.sizes import format_size, in_whole_units
 
 _ROLES = ("failure", "symptom", "warning")
-_LEAST_BYTES = 2 << 30  # a log names one allocation, and a program makes many
 _SPARE = 1.25
 
 
@@ -83,6 +82,7 @@ def _fix(hit: Hit, cause: str, needed: int, platform: Platform | None) -> str:
             return hit.signature.fix
         parts.append(hit.signature.advice)
     if cause == "shm-too-small" and needed:
-        parts.append(f"The log asks for {format_size(round_up(needed))} at once.")
-        size = max(_LEAST_BYTES, int(needed * _SPARE))
+        parts.append(f"The log asks for {format_size(in_whole_units(needed))} at once.")
+        # A log names one allocation, and a program makes many.
+        size = max(USUAL_BYTES, int(needed * _SPARE))
     return "\n".join(filter(None, [*parts, fix_for(cause, size, platform)]))

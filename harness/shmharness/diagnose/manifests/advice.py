@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import yaml
 
 from shmharness.diagnose.findings import Confidence, Finding
+from shmharness.diagnose.fixes import USUAL_BYTES
 from shmharness.diagnose.manifests.nodes import Node
 
 SHM = "/dev/shm"
-USUAL_BYTES = 2 << 30
 SIZE_KEY = re.compile(r"shm[-_]?size", re.IGNORECASE)
 GPU_NEED = "DataLoader workers and NCCL soon fill that, and die of a bus error or ENOSPC."
 

@@ -8,9 +8,10 @@ from fractions import Fraction
 from typing import Literal, NamedTuple
 
 from shmharness.diagnose.findings import Confidence, Finding
-from shmharness.diagnose.manifests.advice import USUAL_BYTES, edit, finding_at
+from shmharness.diagnose.fixes import USUAL_BYTES
+from shmharness.diagnose.manifests.advice import edit, finding_at
 from shmharness.diagnose.manifests.nodes import Node
-from shmharness.sizes import format_size, parse_size
+from shmharness.sizes import format_quantity, format_size, parse_size
 
 _LONGEST_SIZE = 40
 _NUMBER = r"\d+\.?\d*|\.\d+"
@@ -50,14 +51,9 @@ def _parse_quantity(text: str) -> int:
     return math.ceil(Fraction(number) * Fraction(10) ** power)
 
 
-def _spell_quantity(size: int) -> str:
-    text = format_size(size)
-    return text if text.isdigit() else f"{text.upper()}i"
-
-
 COMPOSE = Dialect("Compose", "k, m and g, or KiB, MiB and GiB", _parse_for_docker, format_size)
 TMPFS = Dialect("tmpfs", "k, m and g, after a whole number", _parse_for_tmpfs, format_size)
-KUBERNETES = Dialect("Kubernetes", "Ki, Mi and Gi, or k, M and G", _parse_quantity, _spell_quantity)
+KUBERNETES = Dialect("Kubernetes", "Ki, Mi and Gi, or k, M and G", _parse_quantity, format_quantity)
 
 
 @dataclasses.dataclass(frozen=True)

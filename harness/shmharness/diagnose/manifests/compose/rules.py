@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from shmharness.diagnose.findings import Finding
-from shmharness.diagnose.fixes import round_up
+from shmharness.diagnose.fixes import USUAL_BYTES
 from shmharness.diagnose.manifests.advice import (
     GPU_NEED,
     SHM,
     SIZE_KEY,
-    USUAL_BYTES,
     finding_at,
     gpu_confidence,
     half_of,
@@ -21,6 +20,7 @@ from shmharness.diagnose.manifests.compose.projects import Project
 from shmharness.diagnose.manifests.compose.services import Service
 from shmharness.diagnose.manifests.compose.variables import known_text, varies
 from shmharness.diagnose.manifests.units import COMPOSE, check_unit, read_size
+from shmharness.sizes import in_whole_units
 
 
 def check_project(project: Project) -> list[Finding]:
@@ -138,7 +138,7 @@ def _above_limit(service: Service, project: Project) -> Iterator[Finding]:
             f"the memory limits of the services that share it, {COMPOSE.spell(sum(limits))} in all"
         )
     path = "mem_limit" if limit.key == "mem_limit" else "deploy.resources.limits.memory"
-    raised = COMPOSE.spell(round_up(size.sound_bytes + (service.limit_bytes or 0)))
+    raised = COMPOSE.spell(in_whole_units(size.sound_bytes + (service.limit_bytes or 0)))
     lead = f"Raise the limit to the program's own use plus all of {SHM}, such as:"
     yield finding_at(
         size.node,

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from shmharness.diagnose.findings import Finding
-from shmharness.diagnose.fixes import round_up
 from shmharness.diagnose.manifests.advice import (
     SHM,
     edit,
@@ -20,6 +19,7 @@ from shmharness.diagnose.manifests.kubernetes.containers import (
 from shmharness.diagnose.manifests.kubernetes.pods import Pod
 from shmharness.diagnose.manifests.nodes import Node, quote
 from shmharness.diagnose.manifests.units import KUBERNETES, Size, check_unit
+from shmharness.sizes import in_whole_units
 
 _EMPTY_DIR_KEYS = {"name", "emptyDir", "medium", "sizeLimit"}
 _ON_DISK = ("persistentVolumeClaim", "ephemeral", "nfs")
@@ -86,7 +86,7 @@ def _check_limits(
         if len(users) > 1:
             named = "what the containers that mount it may use between them"
     present = (limit.sound_bytes if limit else None) or room
-    raised = KUBERNETES.spell(round_up(size.sound_bytes + present))
+    raised = KUBERNETES.spell(in_whole_units(size.sound_bytes + present))
     lead = f"Raise the limit of {holder} to its own use plus all of {SHM}, such as:"
     written = limit.spelled() if limit and present == room else KUBERNETES.spell(room)
     yield finding_at(
