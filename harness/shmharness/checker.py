@@ -46,6 +46,10 @@ class _Round:
         self.pids = {event["process"]: event["pid"] for event in self.of["spawn"]}
         self.ranks = {event["by"]: event["rank"] for event in self.of["member"]}
         self.exits = {event["process"]: event["code"] for event in self.of["exit"]}
+        self.closed_at: dict[tuple[str, str | None], float] = {}  # None stands for any stream
+        for close in sorted(self.of["close"], key=lambda close: -close["t"]):
+            for stream in (close["stream"], None):
+                self.closed_at[close["by"], stream] = close["t"]
         faults = self.of["fault"]
         self.killed = {name: fault["at"] for fault in faults for name in fault.get("kills", ())}
         self.causes = [cause for fault in faults for cause in fault.get("causes", ())]
@@ -152,14 +156,9 @@ def _peers(this: _Round, error: Event) -> list[str]:
 
 
 def _is_true(this: _Round, error: Event, peer: str) -> bool:
-    closes = (
-        close["t"]
-        for close in this.of["close"]
-        if close["by"] == peer and error.get("stream") in (None, close["stream"])
-    )
     match error["type"]:
         case "PeerClosedError":
-            true_from = min(closes, default=math.inf)
+            true_from = this.closed_at.get((peer, error.get("stream")), math.inf)
         case "PeerDiedError":
             true_from = min(this.killed.get(peer, math.inf), this.corrupted_at)
         case "ProtocolError":

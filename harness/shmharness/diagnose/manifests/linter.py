@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from shmharness.diagnose.findings import Finding, best_first
-from shmharness.diagnose.manifests.compose import projects
+from shmharness.diagnose.manifests.compose import grouping, projects
 from shmharness.diagnose.manifests.compose.rules import check_project
 from shmharness.diagnose.manifests.kubernetes import pods
 from shmharness.diagnose.manifests.kubernetes.rules import check_pod
@@ -35,9 +35,9 @@ def lint_files(paths: Sequence[str]) -> Report:
         with report.keeping_errors():
             if documents := _lint_manifests(read_documents(path), report):
                 compose_files.append(projects.load_file(documents))
-    for files in projects.group(compose_files):
+    for files, possible_bases in grouping.group(compose_files):
         with report.keeping_errors():
-            _lint_project(files, projects.possible_bases(files, compose_files), report)
+            _lint_project(files, possible_bases, report)
     order = {path: index for index, path in enumerate(paths)}
     # A mistake in an anchor is met once for each use.
     findings = dict.fromkeys(report.findings)

@@ -1,14 +1,9 @@
-"""Which Compose files belong together, and the project that they make.
-
-Files that are given together may be a base and its overrides, or unrelated. So only a file that
-cannot run alone is joined to another.
-"""
+"""A Compose file, and the project that one or several make."""
 
 import dataclasses
 import functools
-import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from shmharness.diagnose.manifests.compose.merging import Extender, merge, services_of
 from shmharness.diagnose.manifests.compose.services import Service, read_service
@@ -29,23 +24,11 @@ class ComposeFile:
 
     @property
     def is_override(self) -> bool:
-        return bool(_OVERRIDE_NAME.search(self.path) or self.services.keys() - self.defines)
+        return self.is_named_override or bool(self.services.keys() - self.defines)
 
-    @functools.cached_property
-    def folder(self) -> str:
-        return os.path.join(os.path.dirname(os.path.abspath(self.path)), "")
-
-    @functools.cached_property
-    def _name_parts(self) -> set[str]:
-        return set(os.path.basename(self.path).split(".")[:-1])
-
-    def is_named_after(self, other: "ComposeFile") -> bool:
-        """As compose.gpu.yaml is after compose.yaml."""
-        return self.folder == other.folder and self._name_parts > other._name_parts
-
-    def is_near(self, other: "ComposeFile") -> bool:
-        """Another project's folder may well have a service of the same name."""
-        return self.folder.startswith(other.folder) or other.folder.startswith(self.folder)
+    @property
+    def is_named_override(self) -> bool:
+        return bool(_OVERRIDE_NAME.search(self.path))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,45 +118,8 @@ def _merge_services(layers: Sequence[dict[str, Node]]) -> dict[str, Node]:
     return services
 
 
-def group(files: Sequence[ComposeFile]) -> list[list[ComposeFile]]:
-    """Bases come first in each group, whatever order a glob put them in."""
-    groups = {file: frozenset([file]) for file in files}
-    for file in files:
-        for base in _bases(file, files):
-            joined = groups[file] | groups[base]
-            groups |= dict.fromkeys(joined, joined)
-    return [
-        sorted(members, key=lambda file: (file.is_override, files.index(file)))
-        for members in dict.fromkeys(groups.values())
-    ]
-
-
-def _bases(file: ComposeFile, files: Sequence[ComposeFile]) -> Iterator[ComposeFile]:
-    missing = set(file.services.keys() - file.defines | file.borrows)
-    if _OVERRIDE_NAME.search(file.path):
-        namesakes = [other for other in files if file.is_named_after(other)]
-        yield from namesakes
-        missing |= set() if namesakes else file.services.keys()
-    position = files.index(file)
-    others = [*reversed(files[:position]), *files[position + 1 :]]
-    for other in sorted(
-        (other for other in others if missing & other.defines and file.is_near(other)),
-        key=lambda other: (other.folder != file.folder, not file.is_named_after(other)),
-    ):
-        if missing & other.defines:
-            yield other
-            missing -= other.defines
-
-
-def possible_bases(
-    members: Sequence[ComposeFile], files: Sequence[ComposeFile]
-) -> list[ComposeFile]:
-    """A file that can run alone may still be an override, if it is named like one."""
-    return [file for file in files if file not in members and members[0].is_named_after(file)]
-
-
 def combine(files: Sequence[ComposeFile]) -> Project:
-    lacks_base = all(_OVERRIDE_NAME.search(file.path) for file in files)
+    lacks_base = all(file.is_named_override for file in files)
     services = {
         name: read_service(
             name, node, is_partial=lacks_base or bool(node["extends"]) or not _has_image(node)
