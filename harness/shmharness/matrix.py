@@ -18,6 +18,7 @@ from shmharness.engines.docker_line import merge_options
 from shmharness.errors import CannotRunError
 from shmharness.faults.catalog import FAULTS
 from shmharness.matrix_schema import FORMAT, Group, MatrixFile, Settings, check
+from shmharness.text import as_text
 
 MOST_CELLS = 10_000
 _BUNDLED = Path(__file__).with_name("matrices")
@@ -41,20 +42,30 @@ def parse(text: str, source: str, added: dict[str, Any] | None = None) -> list[C
     try:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise CannotRunError(f"{source} is not valid TOML: {error}") from None
+        raise CannotRunError(f"{source} is not valid TOML: {error}{_quote(text, error)}") from None
     if document.get("format") != FORMAT:
         found = f"format = {document['format']!r}" if "format" in document else "no such line"
         raise CannotRunError(
             f"{source}: this release reads files with format = {FORMAT}; this has {found}"
         )
-    return of_groups(check(MatrixFile, document, source).group, source, added or {})
+    return of_groups(check(MatrixFile, document, source).group, source, added or {}, in_file=True)
 
 
-def of_groups(tables: list[dict[str, Any]], source: str, added: dict[str, Any]) -> list[Cell]:
+def _quote(text: str, error: tomllib.TOMLDecodeError) -> str:
+    place = re.search(r"at line (\d+)", str(error))
+    line = as_text(text.split("\n")[int(place[1]) - 1].strip()[:200]) if place else ""
+    is_bare = re.search(r"""=[\s\[]*[\d.]*[A-Za-z][^"']*$""", line)
+    hint = '\nWords and sizes go in quotes, as in "64m".' if is_bare else ""
+    return line and f"\n  {line}{hint}"
+
+
+def of_groups(
+    tables: list[dict[str, Any]], source: str, added: dict[str, Any], *, in_file: bool = False
+) -> list[Cell]:
     cells: list[Cell] = []
     room = MOST_CELLS
     for number, table in enumerate((merge_options(each, added) for each in tables), start=1):
-        where = f"{source}, group {table.get('name', number)!r}"
+        where = f"{source}, group {table.get('name', number)!r}" if in_file else source
         group = check(Group, table, where)
         if (room := room - group.cell_count) < 0:
             raise CannotRunError(f"{where}: a matrix may have at most {MOST_CELLS} cells")
@@ -76,8 +87,9 @@ def _expand(group: Group, table: dict[str, Any], where: str) -> Iterator[Cell]:
     unused, kept = list(exclusions), 0
     for choice in itertools.product(*map(enumerate, group.axes.values())):
         chosen = {key: value for key, (_, value) in zip(group.axes, choice, strict=True)}
-        settings = check(Settings, fixed | chosen, f"{where}, axes")
-        matching = [rule for rule in exclusions if rule.items() <= settings.model_dump().items()]
+        settings = check(Settings, fixed | chosen, where)
+        values = settings.model_dump().items()
+        matching = [rule for rule in exclusions if rule.items() <= values]
         unused = [rule for rule in unused if rule not in matching]
         if not matching:
             labels = (_label(key, *pick) for key, pick in zip(group.axes, choice, strict=True))
@@ -151,10 +163,10 @@ def recheck(cell: Cell, name: str, where: str) -> Cell:
 def select(cells: list[Cell], patterns: tuple[str, ...], shard: tuple[int, int]) -> list[Cell]:
     """Keep the cells that any pattern names, and of those, every Nth from the Ith."""
     ids = [cell.id for cell in cells]
-    wanted = set() if patterns else set(ids)
-    for pattern in patterns:
-        is_exact = pattern in ids or re.search(r"[*?[]", pattern)
-        if not (matches := fnmatch.filter(ids, pattern if is_exact else f"*{pattern}*")):
+    wanted = set(ids).intersection(patterns or ids)
+    for pattern in [pattern for pattern in patterns if pattern not in wanted]:
+        is_glob = re.search(r"[*?[]", pattern)
+        if not (matches := fnmatch.filter(ids, pattern if is_glob else f"*{pattern}*")):
             raise no_such_cell(pattern, ids)
         wanted.update(matches)
     index, count = shard

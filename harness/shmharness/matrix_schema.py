@@ -14,9 +14,9 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from shmharness.cell import Channel, Share, StockTransport, Suite, Transport, Workload
 from shmharness.engines.docker_line import PASS_THROUGH
 from shmharness.errors import CannotRunError
-from shmharness.faults.catalog import FAULTS
+from shmharness.faults.catalog import FAULTS, FAULTS_FOR_COMMANDS
 from shmharness.peers.catalog import PEERS
-from shmharness.sizes import parse_size
+from shmharness.sizes import amount, parse_size
 
 FORMAT = 1
 
@@ -37,9 +37,16 @@ def _user(value: object) -> object:
     return str(value)
 
 
-def _fault(name: str) -> str:
+def _memory(limit: int) -> int:
+    if limit < 6 << 20:
+        raise ValueError(f"Docker takes no limit below 6m, and this is {amount(limit)}")
+    return limit
+
+
+def _fault(name: str, so_far: pydantic.ValidationInfo) -> str:
     if name != "none" and name not in FAULTS:
-        raise ValueError(_unknown("fault", name, ["none", *FAULTS]))
+        fitting = FAULTS_FOR_COMMANDS if so_far.data.get("command") else FAULTS
+        raise ValueError(_unknown("fault", name, ["none", *fitting]))
     return name
 
 
@@ -114,12 +121,13 @@ class Settings(_Table):
     user: Annotated[str, BeforeValidator(_user)] | None = None
     read_only: bool = False
     drop_capabilities: bool = False
-    memory: Annotated[Size, Field(ge=6 << 20)] | None = None
+    memory: Annotated[Size, AfterValidator(_memory)] | None = None
     cpus: Annotated[float, Field(ge=0.01)] | None = None
     one_cpu: bool = False
     share: Literal[Share, "none"] = "none"
     docker: Annotated[dict[str, Any], AfterValidator(_docker_options)] = {}
 
+    command: list[str] = []  # before `fault`, which looks at it
     transport: Literal[Transport, StockTransport, "auto"] = "auto"
     expect: Literal[Transport, StockTransport, "none"] | None = None
     address: Literal["unix", "tcp"] | None = None
@@ -131,7 +139,6 @@ class Settings(_Table):
     tests: str = ""
     channel: Channel = "basic"
 
-    command: list[str] = []
     image: Annotated[str, Field(min_length=1)] | None = None
     directory: Annotated[str, AfterValidator(os.path.abspath)] | None = None
     pass_env: list[Annotated[str, Field(min_length=1)]] = []
@@ -175,6 +182,10 @@ def _describe(model: type[_Table], error: Mapping[str, Any]) -> str:
             return f"{key} takes one value; to try each of a list, move it to axes.{key}"
         case "list_type" if key == "command":
             return 'command is a list of words, as in ["python", "train.py"]; no shell splits it'
+        case "list_type" if key == "group":
+            return "start each group with [[group]], in two pairs of brackets"
+        case "list_type" if key.startswith("axes."):
+            return f"{key} is a list of the values to try, as in [{value!r}]"
         case "extra_forbidden":
             return _unknown("key", key, model.model_fields)
         case "string_pattern_mismatch":
@@ -198,6 +209,8 @@ def _choices(annotation: Any) -> list[str]:
 
 def _unknown(kind: str, given: object, valid: Iterable[str]) -> str:
     names = list(valid)
-    nearest = difflib.get_close_matches(str(given).lower(), names, n=1, cutoff=0.5)
+    # Only a word can be misspelt: `false` is nearest to "allowed".
+    word = given.lower() if isinstance(given, str) else ""
+    nearest = difflib.get_close_matches(word, names, n=1, cutoff=0.5)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"use one of: {', '.join(names)}"
     return f"unknown {kind} {given!r}; {hint}"

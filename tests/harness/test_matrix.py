@@ -84,7 +84,13 @@ def test_axes_multiply_and_exclusions_compare_by_meaning():
         ('[[group]]\nname = "auto"', "has to name its transport"),
         ('[[group]]\nname = "../up"', "name: it goes into paths"),
         ('[[groups]]\nname = "x"', "did you mean 'group'?"),
-        ("shm_size = 1m", "not valid TOML"),
+        ("shm_size = 1m", "\n  shm_size = 1m\nWords and sizes go in quotes"),
+        ("ipc = host\r\n", "\n  ipc = host\nWords and sizes go in quotes"),
+        ("axes.ipc = [", "not valid TOML"),
+        ("memfd = false", "use one of: allowed, denied"),
+        ("memory = 512", "no limit below 6m, and this is 512 bytes"),
+        ('axes.ipc = "host"', "axes.ipc is a list of the values to try, as in ['host']"),
+        ('command = ["true"]\nfault = "kill"', "did you mean 'kill-worker'?"),
         (
             "".join(f"axes.{key} = {[*range(1, 101)]}\n" for key in ("cpus", "timeout", "rounds")),
             "at most",
@@ -96,6 +102,16 @@ def test_mistake_is_named(body, words):
     with pytest.raises(CannotRunError, match=re.escape(words)) as caught:
         parse(body)
     assert str(caught.value).startswith("m.toml")
+
+
+def test_group_in_one_pair_of_brackets():
+    with pytest.raises(CannotRunError, match=re.escape("start each group with [[group]]")):
+        parse("", 'format = 1\n[group]\nname = "g"')
+
+
+def test_mistake_on_the_command_line_speaks_of_no_group():
+    with pytest.raises(CannotRunError, match=r"^run: shm_size: '1Gi' is not a size"):
+        matrix.of_groups([{"name": "run", "axes": {"shm_size": ["1Gi"]}}], "run", {})
 
 
 @pytest.mark.parametrize("head", ["", "format = 2\n"])

@@ -14,10 +14,17 @@ CONTEXT = {"allow_interspersed_args": False}
 
 _OPTIONS = (
     click.option(
-        "--image", metavar="IMAGE", help="By default: this Python environment, in this folder."
+        "--image",
+        metavar="IMAGE",
+        help="The image to run it in. By default: this Python environment, in this folder.",
     ),
     click.option(
-        "--volume", "-v", "volumes", metavar="HOST:INSIDE[:ro]", multiple=True, help="Mount this."
+        "--volume",
+        "-v",
+        "volumes",
+        metavar="HOST:INSIDE[:ro]",
+        multiple=True,
+        help="Mount a file or folder.",
     ),
     click.option(
         "--env",
@@ -64,6 +71,8 @@ def takes_a_command(function: Callable[..., int]) -> Callable[..., int]:
     ) -> int:
         from shmharness.cli.docker_flags import settings_of
 
+        if any(not variable.partition("=")[0] for variable in variables):
+            raise click.BadParameter("a variable needs a name", param_hint="--env")
         settings = settings_of(
             [
                 *flags,

@@ -1,6 +1,7 @@
 """From `--docker FLAG=VALUE` to the keys of a matrix."""
 
 import difflib
+import re
 import typing
 from collections.abc import Iterable
 from typing import Any
@@ -67,8 +68,9 @@ def _item(name: str, kind: Any, value: str) -> Any:
     if kind == list[str]:
         return value
     if name == "ulimits":
-        resource, _, limits = value.partition("=")
-        soft, _, hard = limits.partition(":")
+        if not (found := re.fullmatch(r"(\w+)=(-?\d+)(?::(-?\d+))?", value)):
+            raise ValueError("write it as ulimit=nofile=64, or with both limits as 64:128")
+        resource, soft, hard = found.groups()
         return {"name": resource, "soft": int(soft), "hard": int(hard or soft)}
     if name == "device_requests" and (value == "all" or value.isdigit()):
         return {"Count": -1 if value == "all" else int(value), "Capabilities": [["gpu"]]}

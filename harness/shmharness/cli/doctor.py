@@ -10,7 +10,7 @@ from shmharness.sizes import parse_size
     "names",
     metavar="NAME",
     multiple=True,
-    help="Look at this container from outside. Given two, say whether they can share memory.",
+    help="Look at this container from outside. It may have exited.",
 )
 @click.argument("other", metavar="[OTHER]", required=False)
 @click.option(
@@ -25,7 +25,10 @@ from shmharness.sizes import parse_size
 def doctor(
     names: tuple[str, ...], other: str | None, need: int | None, script: bool, as_json: bool
 ) -> int:
-    """Say what is wrong with shared memory here, or in a container."""
+    """Say what is wrong with shared memory here, or in a container.
+
+    With --container NAME OTHER, it says whether the two can share memory.
+    """
     if other is not None and not names:
         raise click.UsageError(f"to look at a container, write --container {other}")
     names += () if other is None else (other,)

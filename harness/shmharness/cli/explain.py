@@ -9,7 +9,7 @@ from shmharness.cli import options
 @click.argument("log", type=click.File("rb"), default="-")
 @options.as_json
 def explain(log: BinaryIO, as_json: bool) -> int:
-    """Say what a log shows went wrong with shared memory, and how to fix it.
+    """Find the cause of a shared-memory failure in a log, and its fix.
 
     With no LOG, or with -, it reads standard input.
     """

@@ -18,7 +18,7 @@ def lint(files: tuple[str, ...], as_json: bool) -> int:
     report = lint_files(files)
     status = conclude(
         report.findings,
-        "No findings in what could be read." if report.errors else "No findings.",
+        "" if report.errors else "No findings.",
         as_json=as_json,
         errors=[
             {"file": error.file, "line": error.line, "message": error.reason}

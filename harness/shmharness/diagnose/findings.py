@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import textwrap
 from collections.abc import Iterable
 from typing import Any, Literal
+
+from shmharness.text import hanging
 
 Confidence = Literal["certain", "likely", "possible"]
 CONFIDENCES = ("certain", "likely", "possible")
@@ -50,14 +51,18 @@ def as_document(findings: Iterable[Finding]) -> dict[str, Any]:
     return {"findings": [dataclasses.asdict(finding) for finding in findings]}
 
 
-def as_paragraph(finding: Finding) -> str:
+def as_paragraph(finding: Finding, width: int | None = None) -> str:
     place = ":".join(str(part) for part in (finding.file, finding.line) if part is not None)
     if place and not finding.file:
         place = f"line {place}"
     title = f"{finding.cause} ({finding.confidence}): {CAUSES[finding.cause]}"
-    lines = [f"{place}: {title}" if place else title]
+    lines = [hanging("", f"{place}: {title}" if place else title, width, indent=4)]
     parts = {"evidence": finding.evidence, "check": finding.check, "fix": finding.fix}
     for label, text in parts.items():
         if text:
-            lines.append(f"  {label + ':':10}{textwrap.indent(text, ' ' * 12).lstrip()}")
+            lines.append(hanging(f"  {label + ':':10}", text, width))
     return "\n".join(lines)
+
+
+def as_paragraphs(findings: Iterable[Finding], width: int | None) -> str:
+    return "\n\n".join(as_paragraph(finding, width) for finding in findings)

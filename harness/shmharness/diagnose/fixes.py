@@ -34,25 +34,29 @@ class _Advice(NamedTuple):
     otherwise: str = ""
 
 
+# Recipes are never wrapped, so each line is short enough for a terminal of 80 columns.
 _VOLUME = (
-    "volumes: [{name: shm, emptyDir: {medium: Memory, sizeLimit: $quantity}}]  # in the pod\n"
-    "volumeMounts: [{name: shm, mountPath: /dev/shm}]  # in $which"
+    "volumes:  # in the pod\n"
+    "- name: shm\n"
+    "  emptyDir: {medium: Memory, sizeLimit: $quantity}\n"
+    "volumeMounts:  # in $which\n"
+    "- {name: shm, mountPath: /dev/shm}"
 )
 _SHM_SIZE: dict[Platform, str] = {
     "docker": "--shm-size=$size",
-    "compose": "shm_size: $size  # under the service, not under build",
+    "compose": "shm_size: $size  # in the service, not in build",
     "kubernetes": _VOLUME.replace("$which", "the container"),
-    "podman": "--shm-size=$size  # in a pod, on `podman pod create`",
-    "github": "options: --shm-size=$size  # under the job's container, or a service",
-    "gitlab": "shm_size = $bytes  # under [runners.docker] in config.toml",
+    "podman": "--shm-size=$size  # for a pod, on `pod create`",
+    "github": "options: --shm-size=$size  # in the job's container",
+    "gitlab": "shm_size = $bytes  # in [runners.docker]",
 }
 _MEMORY: dict[Platform, str] = {
     "docker": "--memory=$size",
     "compose": "mem_limit: $size",
     "kubernetes": "resources: {limits: {memory: $quantity}}",
     "podman": "--memory=$size",
-    "github": "options: --memory=$size  # up to what the runner has",
-    "gitlab": 'memory = "$size"  # under [runners.docker] in config.toml',
+    "github": "options: --memory=$size  # if the runner has it",
+    "gitlab": 'memory = "$size"  # in [runners.docker]',
 }
 _USE_LESS = (
     "use less of it, with fewer DataLoader workers (num_workers=0 needs none) or a smaller "
@@ -67,13 +71,13 @@ _ADVICE = {
         _USE_LESS,
     ),
     "shm-unavailable": _Advice(
-        "Give the container a writable /dev/shm of mode 1777.",
+        "Give the container a writable /dev/shm of mode 1777, with no other mount on it.",
         {
             **_SHM_SIZE,
-            "docker": "--ipc=private --shm-size=$size  # and no other mount on /dev/shm",
-            "compose": "shm_size: $size  # with no `ipc: none`, and no other mount on /dev/shm",
-            "podman": "--ipc=private --shm-size=$size  # and no other mount on /dev/shm",
-            "lambda": "there is no /dev/shm; use threads, or multiprocessing's Process and Pipe",
+            "docker": "--ipc=private --shm-size=$size",
+            "compose": "shm_size: $size  # and no `ipc: none`",
+            "podman": "--ipc=private --shm-size=$size",
+            "lambda": "there is no /dev/shm; use threads, or\nmultiprocessing's Process and Pipe",
         },
         "use threads or pipes in place of multiprocessing's locks, queues and pools, "
         "and num_workers=0 in a DataLoader",
@@ -83,7 +87,7 @@ _ADVICE = {
         "pod's, or with a mount on /dev/shm, the container's own size has no effect.",
         {
             **_SHM_SIZE,
-            "docker": "--ipc=private --shm-size=$size  # or put --shm-size on the donor",
+            "docker": "--ipc=private --shm-size=$size\n# or put --shm-size on the donor",
         },
     ),
     "shm-leaked": _Advice(
@@ -105,12 +109,13 @@ _ADVICE = {
     "shm-not-shared": _Advice(
         "Put both sides on one host, and give them the same /dev/shm.",
         {
-            "docker": "--name=first --ipc=shareable --shm-size=$size  # on one\n"
+            "docker": "--name=first --ipc=shareable --shm-size=$size\n"
             "--ipc=container:first  # on the other",
-            "compose": "ipc: shareable  # with shm_size: $size, in the service `first`\n"
+            "compose": "ipc: shareable  # in the service `first`\n"
+            "shm_size: $size  # there too\n"
             "ipc: service:first  # in the other",
-            "kubernetes": _VOLUME.replace("$which", "both containers of that one pod"),
-            "podman": "podman pod create --shm-size=$size NAME  # then run both with --pod NAME",
+            "kubernetes": _VOLUME.replace("$which", "both containers of that pod"),
+            "podman": "podman pod create --shm-size=$size NAME\n# then run both with --pod NAME",
         },
         "send the data over the network connection, and turn the shared-memory option off",
     ),
@@ -119,10 +124,10 @@ _ADVICE = {
         {
             "docker": "--cap-add=SYS_PTRACE",
             "compose": "cap_add: [SYS_PTRACE]",
-            "kubernetes": "securityContext: {capabilities: {add: [SYS_PTRACE]}}",
+            "kubernetes": "securityContext:\n  capabilities: {add: [SYS_PTRACE]}",
             "podman": "--cap-add=SYS_PTRACE",
             "github": "options: --cap-add=SYS_PTRACE",
-            "gitlab": 'cap_add = ["SYS_PTRACE"]  # under [runners.docker] in config.toml',
+            "gitlab": 'cap_add = ["SYS_PTRACE"]  # in [runners.docker]',
         },
         "do without it, with OMPI_MCA_btl_vader_single_copy_mechanism=none (Open MPI 4), "
         "OMPI_MCA_smsc=^cma (Open MPI 5) or UCX_TLS=^cma",
@@ -133,7 +138,7 @@ _ADVICE = {
         {
             "docker": "--ulimit nofile=65536:65536",
             "compose": "ulimits: {nofile: {soft: 65536, hard: 65536}}",
-            "kubernetes": "ulimit -n $$(ulimit -Hn)  # in the command; the node sets the most",
+            "kubernetes": "ulimit -n $$(ulimit -Hn)  # in the command\n# the node sets the most",
             "podman": "--ulimit nofile=65536:65536",
             "github": "options: --ulimit nofile=65536:65536",
         },
@@ -158,8 +163,9 @@ _ADVICE = {
         {
             "docker": "--sysctl net.core.somaxconn=4096",
             "compose": "sysctls: {net.core.somaxconn: 4096}",
-            "kubernetes": 'securityContext: {sysctls: [{name: net.core.somaxconn, value: "4096"}]}'
-            "\n# the kubelet has to allow it, with --allowed-unsafe-sysctls",
+            "kubernetes": "securityContext:\n  sysctls:\n"
+            '  - {name: net.core.somaxconn, value: "4096"}\n'
+            "# the kubelet needs --allowed-unsafe-sysctls",
             "podman": "--sysctl net.core.somaxconn=4096",
             "github": "options: --sysctl net.core.somaxconn=4096",
         },

@@ -8,7 +8,7 @@ from shmharness.diagnose.doctor import cgroups
 from shmharness.diagnose.doctor.facts import WORKS, Facts, Memory, Shm, ShmFile, Usage
 from shmharness.diagnose.doctor.prediction import predict
 from shmharness.diagnose.doctor.rules import judge
-from shmharness.diagnose.findings import CAUSES
+from shmharness.diagnose.findings import CAUSES, Finding, as_paragraph
 from shmharness.diagnose.fixes import fix_for
 from shmharness.inside.second_opinion import consult
 from shmharness.outcome import Connection, Outcome
@@ -108,9 +108,21 @@ def test_no_fix_advises_the_hosts_ipc_or_leaves_a_blank(cause):
 
 
 def test_kubernetes_fix_is_yaml_with_a_binary_unit():
-    lines = fix_for("shm-too-small", 1500 * MIB, "kubernetes").splitlines()[1:3]
+    lines = fix_for("shm-too-small", 1500 * MIB, "kubernetes").splitlines()[1:-1]
     pasted = yaml.safe_load("\n".join(line[18:] for line in lines))
     assert pasted["volumes"][0]["emptyDir"] == {"medium": "Memory", "sizeLimit": "2Gi"}
+    assert pasted["volumeMounts"] == [
+        {"name": pasted["volumes"][0]["name"], "mountPath": "/dev/shm"}
+    ]
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_a_finding_fits_a_terminal_with_every_word_and_recipe_whole(cause):
+    finding = Finding(cause, "possible", "a word " * 30, fix_for(cause, 512 * MIB), line=12)
+    whole, wrapped = as_paragraph(finding), as_paragraph(finding, 80)
+    assert max(map(len, wrapped.splitlines())) <= 80 < max(map(len, whole.splitlines()))
+    assert wrapped.split() == whole.split()
+    assert all(line in wrapped for line in finding.fix.splitlines() if line.startswith(" "))
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from shmharness.diagnose.doctor.prediction import allowed_by, predict
 from shmharness.diagnose.doctor.probe import look_around
 from shmharness.diagnose.doctor.rules import judge
 from shmharness.diagnose.doctor.summary import summarise
-from shmharness.diagnose.findings import Finding, as_document, as_paragraph
+from shmharness.diagnose.findings import Finding, as_document, as_paragraphs
 from shmharness.sizes import parse_size
-from shmharness.text import as_text
+from shmharness.text import as_text, terminal_width
 
 
 class Checkup(NamedTuple):
@@ -28,7 +28,7 @@ class Checkup(NamedTuple):
         if as_json:
             print(json.dumps({**as_document(self.findings), **self.details}, indent=2))
         else:
-            findings = "\n\n".join(map(as_paragraph, self.findings)) or "No findings."
+            findings = as_paragraphs(self.findings, terminal_width()) or "No findings."
             print(as_text(f"{self.summary}\n\n{findings}"))
         return int(bool(self.findings))
 

@@ -59,7 +59,16 @@ def open_engine() -> Iterator[docker.DockerClient]:
             yield client
     except (docker.errors.DockerException, OSError) as error:
         why = getattr(error, "explanation", None)
-        raise CannotRunError(why or f"no Docker engine answers: {error}") from None
+        raise CannotRunError(why or _why_no_engine(error)) from None
+
+
+def _why_no_engine(error: BaseException) -> str:
+    while error.__context__:  # the SDK wraps the socket's own error three times
+        error = error.__context__
+    fix = "Start it, or set DOCKER_HOST"
+    if isinstance(error, PermissionError):
+        fix = "Run this as root, or as a member of the docker group"
+    return f"no Docker engine answers ({getattr(error, 'strerror', None) or error}). {fix}."
 
 
 def examine(client: docker.DockerClient, name: str, need: int | None) -> Patient:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from shmharness.diagnose.doctor.facts import WORKS, Facts, Usage
 from shmharness.diagnose.doctor.rules import describe_file, describe_refuser
 from shmharness.sizes import amount
+from shmharness.text import hanging, terminal_width
 
 _FILES_SHOWN = 5
 
@@ -19,7 +20,7 @@ def summarise(facts: Facts, transport: str | None) -> str:
         ("a pipe would get", transport or "none"),
     ]
     rows += [("not checked", what) for what in facts.unchecked]
-    return "\n".join(f"{label:18}{text}" for label, text in rows if text)
+    return "\n".join(hanging(f"{label:18}", text, terminal_width()) for label, text in rows if text)
 
 
 def _join(*parts: object) -> str:
