@@ -1,4 +1,5 @@
 import html.parser
+import io
 import json
 import shlex
 from pathlib import Path
@@ -7,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from docker.models.containers import RUN_CREATE_KWARGS, RUN_HOST_CONFIG_KWARGS
 from markdown_it import MarkdownIt
+from rich.console import Console
 
 from shmharness import matrix, matrix_schema, report, results
 from shmharness.cell import Cell, Conditions
@@ -14,6 +16,7 @@ from shmharness.engines.docker_line import PASS_THROUGH, run_line
 from shmharness.errors import CannotRunError
 from shmharness.outcome import Connection, FaultRecord, Outcome, Problem
 from shmharness.report import deaths
+from shmharness.report.console import show_results
 from shmharness.results import CellResult, Results, Run
 
 STORED = Path(__file__).with_name("stored")
@@ -87,6 +90,22 @@ def test_text_from_logs_and_users_stays_text(tmp_path):
     assert "&lt;script&gt;" in summary
     assert not tags_of(summary) & {"script", "img", "a", "h1"}
     assert "<script>" in ElementTree.parse(tmp_path / "junit.xml").find(".//failure").text
+
+
+def test_the_default_matrix_fits_a_terminal_with_no_word_broken():
+    cells = matrix.load("default")
+    outcome = Outcome("fail", [Problem("lost", "one message " * 20)], messages_checked=1234)
+    outcome.connections = [Connection("shm-memfd", [])]
+    outcome.faults = [FaultRecord("f", 1.0, True, "")] * 20
+    found = results_of(*(CellResult.of(cell, [Run(1, outcome)]) for cell in cells))
+    screen = io.StringIO()
+    console = Console(file=screen, width=80, force_terminal=True, color_system=None)
+    show_results(console, found, Path("out"))
+    lines = screen.getvalue().splitlines()
+    assert max(map(len, lines)) <= 80
+    rows = [" ".join(line.split()) for line in lines]
+    assert all(f"{cell.id} shm-memfd fail 20 faults, 1234 messages" in rows for cell in cells)
+    assert " ".join(rows).count("one message") == 20 * len(cells)
 
 
 def test_death_times_leave_out_what_was_not_timed():

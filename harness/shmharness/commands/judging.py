@@ -81,7 +81,8 @@ def _describe(cell: Cell, found: Outcome) -> str:
 
 def _leftovers(use: ShmUse) -> str:
     names = ", ".join(map(repr, use.largest_left[:3])) + ", and more" * (use.files_left > 3)
-    return f"it left {amount(use.bytes_left)} in /dev/shm: {names}"
+    what = amount(use.bytes_left) if use.bytes_left else "empty files"
+    return f"it left {what} in /dev/shm: {names}"
 
 
 def _leak_finding(cell: Cell, use: ShmUse) -> Finding:

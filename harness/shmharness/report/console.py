@@ -1,6 +1,5 @@
 """Live progress, and the closing table."""
 
-import textwrap
 import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,20 +12,19 @@ from rich.table import Table
 from rich.text import Text
 
 from shmharness.cell import Cell
-from shmharness.diagnose.findings import as_paragraph
+from shmharness.diagnose.findings import Finding, as_paragraph
 from shmharness.report import wording
-from shmharness.results import Results, Run
-from shmharness.text import as_text
+from shmharness.results import CellResult, Results, Run
+from shmharness.text import as_text, hanging
 
 _STYLES = {"pass": "green", "fail": "bold red", "unknown": "yellow", "not-run": "dim"}
-_PROBLEMS_SHOWN = 3
-_LOG_WIDTH = 160
+_WIDE, _LOG_WIDTH = 120, 160
 
 
 def make_console(*, stderr: bool) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = _LOG_WIDTH
+        console.width, console.soft_wrap = _LOG_WIDTH, True
     return console
 
 
@@ -76,40 +74,50 @@ class LiveProgress:
 
 
 def _show_table(console: Console, headings: Sequence[str], rows: Iterable[list[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False, show_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:
         *lead, verdict, evidence = map(as_text, row)
-        table.add_row(*lead, Text(verdict, _STYLES[verdict]), evidence)
+        table.add_row(*map(Text, lead), Text(verdict, _STYLES[verdict]), Text(evidence))
     if table.rows:
+        console.print()
         console.print(table, soft_wrap=False)
 
 
+def _show_trouble(console: Console, cell: CellResult, out: Path, told: set[Finding]) -> None:
+    width = console.width if console.is_terminal else None
+    console.print()
+    for problem in cell.worst.outcome.problems[: wording.PROBLEMS_SHOWN]:
+        text = Text(hanging(f"{cell.id}: ", as_text(str(problem)), width, indent=4))
+        text.stylize(_STYLES[cell.verdict], 0, len(cell.id))
+        console.print(text, soft_wrap=True)
+    for finding in cell.worst.outcome.findings[:2] if cell.spec.command else ():
+        if finding not in told:
+            console.print(as_text(as_paragraph(finding, width)), soft_wrap=True)
+        told.add(finding)
+    if cell.verdict != "not-run":
+        console.print(f"  logs: {out / cell.worst.folder}", soft_wrap=True)
+        console.print(f"  again: {wording.replay_line(out, cell)}", soft_wrap=True)
+
+
 def show_results(console: Console, results: Results, out: Path) -> None:
-    for headings, rows in wording.tables(results.cells):
+    for headings, rows in wording.tables(results.cells, narrow=console.width < _WIDE):
         _show_table(console, headings, rows)
     _show_table(console, wording.PART_HEADINGS, map(wording.part_row, results.parts))
-    shown = set()
+    # A size that was too small is no trouble, once a size has been found.
+    is_sized = results.sizing and results.sizing.recommended_bytes is not None
+    told: set[Finding] = set()
+    for cell in results.cells:
+        problems = cell.worst.outcome.problems
+        if problems and problems[0].check != "interrupted" and not is_sized:
+            _show_trouble(console, cell, out, told)
+    console.print()
     for cell in results.cells:
         for warning in cell.warnings:
-            console.print(f"{cell.id}: warning: {warning}", style="yellow")
-        problems = cell.worst.outcome.problems
-        is_a_probe = results.sizing and results.sizing.recommended_bytes is not None
-        if problems and problems[0].check != "interrupted" and not is_a_probe:
-            for problem in problems[:_PROBLEMS_SHOWN]:
-                console.print(
-                    Text.assemble((cell.id, _STYLES[cell.verdict]), ": ", as_text(str(problem)))
-                )
-            for finding in cell.worst.outcome.findings[:2] if cell.spec.command else ():
-                paragraph = as_text(as_paragraph(finding))
-                if paragraph not in shown:
-                    console.print(textwrap.indent(paragraph, "  "))
-                shown.add(paragraph)
-            if cell.verdict != "not-run":
-                console.print(f"  logs: {out / cell.worst.folder}")
-                console.print(f"  again: {wording.replay_line(out, cell)}")
-    console.print(f"Took {results.seconds:.0f} s. The report is {out / 'report.html'}")
+            console.print(as_text(f"{cell.id}: warning: {warning}"), style="yellow")
+    report = out / "report.html"
+    console.print(f"Took {results.seconds:.0f} s. The report is {report}", soft_wrap=True)
     if results.sizing:
         console.print(as_text(wording.sizing_text(results.sizing)), style="bold")
     else:

@@ -46,7 +46,8 @@ def render(results: Results) -> str:
     cells = sorted(results.cells, key=lambda cell: VERDICTS.index(cell.verdict))
     for cell in cells:
         problems = [
-            str(problem)[:_PROBLEM_CHARACTERS] for problem in cell.worst.outcome.problems[:3]
+            str(problem)[:_PROBLEM_CHARACTERS]
+            for problem in cell.worst.outcome.problems[: wording.PROBLEMS_SHOWN]
         ]
         problems += map(as_paragraph, cell.worst.outcome.findings[:1] if cell.spec.command else ())
         if lines := problems + [f"warning: {warning}" for warning in cell.warnings]:

@@ -12,8 +12,10 @@ from shmharness.results import CellResult, Part, Sizing
 from shmharness.sizes import amount, format_size
 
 CELL_HEADINGS = ("Cell", "/dev/shm", "Expected", "Predicted", "Selected", "Verdict", "Evidence")
+NARROW_HEADINGS = ("Cell", "Transport", "Verdict", "Evidence")
 COMMAND_HEADINGS = ("Cell", "/dev/shm", "Peak", "Outcome", "Verdict", "Evidence")
 PART_HEADINGS = ("Part", "Shard", "Python", "Verdict", "Evidence")
+PROBLEMS_SHOWN = 3
 
 _SIZES = ("shm_size", "donor_shm_size", "memory")
 
@@ -72,22 +74,32 @@ def evidence(cell: CellResult) -> str:
     return ", ".join(words)
 
 
-def cell_row(cell: CellResult) -> list[str]:
-    selected = cell.selected or ("none" if cell.worst.outcome.connections else "")
-    transports = [cell.spec.expect, cell.worst.outcome.predicted or "", selected]
+def _selected(cell: CellResult) -> str:
+    return cell.selected or ("none" if cell.worst.outcome.connections else "")
+
+
+def _narrow_row(cell: CellResult) -> list[str]:
+    return [cell.id, _selected(cell), cell.verdict, evidence(cell)]
+
+
+def _cell_row(cell: CellResult) -> list[str]:
+    transports = [cell.spec.expect, cell.worst.outcome.predicted or "", _selected(cell)]
     return [cell.id, observed_shm(cell), *transports, cell.verdict, evidence(cell)]
 
 
-def command_row(cell: CellResult) -> list[str]:
+def _command_row(cell: CellResult) -> list[str]:
     peak = "" if cell.peak_bytes is None else amount(cell.peak_bytes)
     return [cell.id, observed_shm(cell), peak, cell.outcome or "", cell.verdict, evidence(cell)]
 
 
-def tables(cells: Sequence[CellResult]) -> list[tuple[Sequence[str], list[list[str]]]]:
+def tables(
+    cells: Sequence[CellResult], *, narrow: bool = False
+) -> list[tuple[Sequence[str], list[list[str]]]]:
     """The headings and rows for cells that test the pipe, and for those that run a command."""
-    pipes = [cell_row(cell) for cell in cells if not cell.spec.command_line]
-    commands = [command_row(cell) for cell in cells if cell.spec.command_line]
-    return [each for each in ((CELL_HEADINGS, pipes), (COMMAND_HEADINGS, commands)) if each[1]]
+    headings, row = (NARROW_HEADINGS, _narrow_row) if narrow else (CELL_HEADINGS, _cell_row)
+    pipes = [row(cell) for cell in cells if not cell.spec.command_line]
+    commands = [_command_row(cell) for cell in cells if cell.spec.command_line]
+    return [each for each in ((headings, pipes), (COMMAND_HEADINGS, commands)) if each[1]]
 
 
 def sizing_text(sizing: Sizing) -> str:

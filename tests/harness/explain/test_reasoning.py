@@ -183,3 +183,16 @@ def test_the_fix_is_for_the_platform_that_the_log_shows(sign, advice):
 def test_no_signature_advises_the_hosts_ipc():
     advice = [each.advice + each.fix for each in load_catalog().signatures]
     assert [text for text in advice if "ipc=host" in text] == []
+
+
+@pytest.mark.parametrize(
+    ("path", "runs_on_github"),
+    [
+        ("/__w/app/app/train.py", True),
+        ("[/__w/pytorch/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:537]", False),
+    ],
+)
+def test_where_a_wheel_was_built_is_not_where_it_runs(path, runs_on_github):
+    [finding] = findings(path, NO_SPACE)
+    assert "GitHub Actions:" in finding.fix
+    assert ("Kubernetes:" in finding.fix) != runs_on_github
