@@ -18,7 +18,7 @@ from shmharness.engines.docker_line import merge_options
 from shmharness.errors import CannotRunError
 from shmharness.faults.catalog import FAULTS
 from shmharness.matrix_schema import FORMAT, Group, MatrixFile, Settings, check
-from shmharness.text import as_text
+from shmharness.text import as_text, pasting_mistake
 
 MOST_CELLS = 10_000
 _BUNDLED = Path(__file__).with_name("matrices")
@@ -42,7 +42,8 @@ def parse(text: str, source: str, added: dict[str, Any] | None = None) -> list[C
     try:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise CannotRunError(f"{source} is not valid TOML: {error}{_quote(text, error)}") from None
+        why = _describe_syntax(text, error)
+        raise CannotRunError(f"{source} is not valid TOML: {why}") from None
     if document.get("format") != FORMAT:
         found = f"format = {document['format']!r}" if "format" in document else "no such line"
         raise CannotRunError(
@@ -51,12 +52,15 @@ def parse(text: str, source: str, added: dict[str, Any] | None = None) -> list[C
     return of_groups(check(MatrixFile, document, source).group, source, added or {}, in_file=True)
 
 
-def _quote(text: str, error: tomllib.TOMLDecodeError) -> str:
-    place = re.search(r"at line (\d+)", str(error))
-    line = as_text(text.split("\n")[int(place[1]) - 1].strip()[:200]) if place else ""
+def _describe_syntax(text: str, error: tomllib.TOMLDecodeError) -> str:
+    if not (place := re.search(r"at line (\d+)", str(error))):
+        return str(error)
+    line = text.split("\n")[int(place[1]) - 1].rstrip("\r")[:200]
+    if mistake := pasting_mistake(line):
+        return f"on line {place[1]}, {mistake}"
     is_bare = re.search(r"""=[\s\[]*[\d.]*[A-Za-z][^"']*$""", line)
     hint = '\nWords and sizes go in quotes, as in "64m".' if is_bare else ""
-    return line and f"\n  {line}{hint}"
+    return f"{error}\n  {as_text(line.strip())}{hint}"
 
 
 def of_groups(

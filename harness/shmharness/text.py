@@ -39,3 +39,10 @@ def hanging(lead: str, text: str, width: int | None, indent: int | None = None) 
             lines.append(lead + line)
         lead = margin
     return "\n".join(lines)
+
+
+def pasting_mistake(line: str) -> str | None:
+    """What copying from a web page has left in a line that does not parse."""
+    if "\xa0" in line:
+        return "it has a no-break space, as text from a web page does; type a plain one"
+    return "remove the Markdown fence around it" if line.startswith("```") else None

@@ -86,6 +86,8 @@ def test_axes_multiply_and_exclusions_compare_by_meaning():
         ('[[groups]]\nname = "x"', "did you mean 'group'?"),
         ("shm_size = 1m", "\n  shm_size = 1m\nWords and sizes go in quotes"),
         ("ipc = host\r\n", "\n  ipc = host\nWords and sizes go in quotes"),
+        ('ipc =\xa0"host"', "on line 5, it has a no-break space"),
+        ("```", "remove the Markdown fence"),
         ("axes.ipc = [", "not valid TOML"),
         ("memfd = false", "use one of: allowed, denied"),
         ("memory = 512", "no limit below 6m, and this is 512 bytes"),

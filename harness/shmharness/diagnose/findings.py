@@ -25,8 +25,8 @@ CAUSES = {
     "other-mapping-sigbus": "a mapped file outside /dev/shm was cut short, or its disk is full",
     "worker-hang-or-crash": "another process hung or crashed",
     "listen-backlog": "a listener's backlog is too short",
-    "different-shared-memory": "this shared memory is not /dev/shm",
     "cpu-limit": "there is too little CPU for processes that wait by polling",
+    "different-shared-memory": "this shared memory is not /dev/shm",
     "library-bug": "a library is broken or badly installed",
 }
 

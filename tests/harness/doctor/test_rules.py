@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import pytest
 import yaml
@@ -12,6 +13,7 @@ from shmharness.diagnose.findings import CAUSES, Finding, as_paragraph
 from shmharness.diagnose.fixes import fix_for
 from shmharness.inside.second_opinion import consult
 from shmharness.outcome import Connection, Outcome
+from support import ROOT
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -170,3 +172,8 @@ def test_version_2_cgroups_and_the_limit_of_a_parent(tmp_path):
     folders = cgroups.levels("memory", tmp_path, tmp_path)
     assert cgroups.memory(folders) == Memory(1000, 750, 300)
     assert (cgroups.oom_kills(folders), cgroups.cpu_quota(folders)) == (3, 0.5)
+
+
+def test_the_manual_has_an_entry_for_each_cause():
+    manual = (ROOT / "docs" / "doctor.md").read_text()
+    assert re.findall(r"^### `(.*)`$", manual, re.MULTILINE) == list(CAUSES)

@@ -196,3 +196,7 @@ def test_where_a_wheel_was_built_is_not_where_it_runs(path, runs_on_github):
     [finding] = findings(path, NO_SPACE)
     assert "GitHub Actions:" in finding.fix
     assert ("Kubernetes:" in finding.fix) != runs_on_github
+
+
+def test_a_log_that_was_copied_from_a_web_page():
+    assert findings(NO_SPACE.replace(" ", "\xa0")) == findings(NO_SPACE) != []

@@ -109,6 +109,8 @@ def _clean(text: bytes) -> bytes:
             text = text.replace(code, b"")
     if b"\x1b" in text or _BARE_COLOUR.search(text):
         text = _TERMINAL_CODE.sub(b"", text).translate(None, b"\x1b")
+    if b"\xa0" in text:  # a web page's spaces
+        text = text.replace(b"\xc2\xa0", b" ")
     return text.replace(b"\r\n", b"\n") if b"\r" in text else text
 
 

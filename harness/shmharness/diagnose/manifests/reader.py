@@ -14,6 +14,7 @@ from typing import NamedTuple
 import yaml
 
 from shmharness.diagnose.manifests.nodes import BrokenFileError, Node, quote
+from shmharness.text import pasting_mistake
 
 MAX_BYTES = 16 << 20
 MAX_VALUES = 500_000
@@ -78,9 +79,12 @@ def _explain_syntax(error: yaml.MarkedYAMLError, text: str, file: str) -> Broken
         return BrokenFileError(file, problem, _TOO_DEEP)
     if re.match(r" *\t", lines[problem - 1]):
         return BrokenFileError(file, problem, "indented with a tab; YAML takes only spaces")
-    for line in (problem, context):
+    # A key that a no-break space follows runs on into the next line.
+    for line in (problem, context, max(problem - 1, 1)):
         if _TEMPLATE_ACTION.match(lines[line - 1]):
             return _template(file, line)
+        if mistake := pasting_mistake(lines[line - 1]):
+            return BrokenFileError(file, line, f"not valid YAML: {mistake}")
     if action := _TEMPLATE_LINE.search(text):
         return _template(file, text.count("\n", 0, action.start()) + 1)
     began = f", {error.context} from line {context}" if context != problem else ""
@@ -166,6 +170,8 @@ def _pair_up(children: list[Node]) -> dict[str, Node]:
             raise _template(key.file, key.line)
         if key.is_list:
             raise key.broken("a key should be a single value, not a list")
+        if key.text.startswith("\xa0"):  # YAML would take the indentation for part of the name
+            raise key.broken(f"{pasting_mistake(key.text)}")
         if key.text in entries:
             hint = "; merge several anchors with `<<: [*a, *b]`" if key.text == "<<" else ""
             first = entries[key.text].line
