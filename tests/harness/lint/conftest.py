@@ -50,7 +50,7 @@ def pasted():
     """The YAML in a finding's fix."""
 
     def pasted(finding):
-        lines = [line for line in finding.fix.split("\n") if line.startswith("  ")]
+        lines = [line for line in finding.fix.split("\n") if line[:2] in ("  ", "")]
         return yaml.safe_load("\n".join(lines))
 
     return pasted

@@ -6,7 +6,7 @@ import time
 import pytest
 import yaml
 from click.testing import CliRunner
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from shmharness.cli.lint import lint
@@ -122,6 +122,8 @@ def test_bom_and_crlf_change_nothing(write, encoding):
 
 @QUICK
 @given(name=st.text(min_size=1).filter(lambda name: name != "<<"))
+@example(name="\n")
+@example(name="\xa0")
 def test_any_name_stays_text_in_a_fix(write, pasted, name):
     text = yaml.safe_dump({"services": {name: {"build": {"shm_size": "1g"}}}})
     [found] = lint_files([write("a.yaml", text.encode())]).findings

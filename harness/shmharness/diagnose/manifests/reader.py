@@ -134,6 +134,8 @@ class _Composer:
         if event.anchor:
             self._anchors[event.anchor] = None
         if isinstance(event, yaml.ScalarEvent):
+            if not event.style and event.value.startswith("\xa0"):  # it was meant as indentation
+                raise node.broken(f"{pasting_mistake(event.value)}")
             node.value = None if not event.style and event.value in _NULLS else event.value
         else:
             children = []
@@ -170,8 +172,6 @@ def _pair_up(children: list[Node]) -> dict[str, Node]:
             raise _template(key.file, key.line)
         if key.is_list:
             raise key.broken("a key should be a single value, not a list")
-        if key.text.startswith("\xa0"):  # YAML would take the indentation for part of the name
-            raise key.broken(f"{pasting_mistake(key.text)}")
         if key.text in entries:
             hint = "; merge several anchors with `<<: [*a, *b]`" if key.text == "<<" else ""
             first = entries[key.text].line
