@@ -20,7 +20,7 @@ def shell(installed):
 
 
 @pytest.mark.parametrize(
-    "source",
+    "statement",
     [
         "import shmtransport.pytorch.backend",
         "from shmtransport.pytorch.rpc import backend_options",
@@ -30,8 +30,8 @@ def shell(installed):
         "import shmtransport; shmtransport.pytorch.rpc",
     ],
 )
-def test_an_import_names_the_extra(shell, source):
-    last_line = shell.run("python", "-c", source, status=1).stderr.splitlines()[-1]
+def test_an_import_names_the_extra(shell, statement):
+    last_line = shell.run("python", "-c", statement, status=1).stderr.splitlines()[-1]
     assert last_line.startswith("ModuleNotFoundError")
     assert REMEDY in last_line
 
@@ -52,14 +52,16 @@ def test_the_other_benchmarks_run(shell, name):
     assert shell.report("bench", name, "--rounds=1", "--seconds=0.01")["cases"]
 
 
-@pytest.mark.parametrize("name", ["slow", "slow-stock", "peers"])
-def test_cells_are_not_run_and_name_the_extra(shell, engine, name):
+@pytest.mark.parametrize(("name", "status"), [("slow", 1), ("slow-stock", 2), ("peers", 2)])
+def test_each_cell_names_the_extra(shell, engine, name, status):
+    """They are not run, but for the inference benchmark in `slow`: as a command, it fails."""
     cells = matrix.load(name)
     if name == "peers":
         cells = [cell for cell in cells if "torch" in PEERS[cell.peer].needs]
     only = [f"--only={cell.id}" for cell in cells]
-    done = shell.with_docker(engine).run("shmharness", "matrix", name, *only, status=2)
-    assert REMEDY in done.stdout
+    done = shell.with_docker(engine).run("shmharness", "matrix", name, *only, status=status)
+    named = {line.split(":")[0] for line in done.stdout.splitlines() if REMEDY in line}
+    assert named == {cell.id for cell in cells}
     assert "Traceback" not in done.stdout + done.stderr
 
 
