@@ -1,10 +1,21 @@
-"""The parts of the build that pyproject.toml cannot state: two package roots, and globs."""
+"""The parts of the build that pyproject.toml cannot state."""
 
 from glob import glob
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+
+class BuildInPlaceToo(build_ext):
+    """In a clone, Python imports its `shmtransport` folder before the one that pip installed."""
+
+    def run(self):
+        super().run()
+        self.copy_extensions_to_source()
+
 
 setup(
+    cmdclass={"build_ext": BuildInPlaceToo},
     packages=find_packages(include=["shmtransport*"]) + find_packages("harness"),
     package_dir={"shmtransport": "shmtransport", "shmharness": "harness/shmharness"},
     package_data={

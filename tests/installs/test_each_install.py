@@ -1,9 +1,13 @@
+import dataclasses
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
+from installs.environments import install
 from installs.uses import check_diagnosis, check_matrix
+from support import copy_checkout
 
 HELP_SECONDS = 0.3
 INSTALLS = [
@@ -69,3 +73,10 @@ def test_help_is_quick(shell):
     best = min(seconds() for _ in range(20))
     print(f"shmharness --help: {best:.3f} s")
     assert best < HELP_SECONDS
+
+
+def test_after_an_install_from_a_clone_programs_run_in_that_clone(scratch):
+    clone = copy_checkout(scratch / "clone")
+    shell = dataclasses.replace(install(sys.executable, clone, scratch / "cloner"), home=clone)
+    shell.run("python", "-c", "import shmtransport")
+    assert shell.report("bench", "pipe", "--rounds=1", "--seconds=0.01")["cases"]

@@ -1,5 +1,6 @@
-"""As a reader would run them: each in a fresh clone, with the project installed from one."""
+"""As a reader would run them: in a clone, after `pip install '.[torch]'` there."""
 
+import shutil
 import subprocess
 import sys
 
@@ -11,15 +12,16 @@ from support import copy_checkout
 
 
 @pytest.fixture(scope="module")
-def programs(tmp_path_factory):
+def installed(tmp_path_factory):
     clone, venv = copy_checkout(tmp_path_factory.mktemp("clone")), tmp_path_factory.mktemp("venv")
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    subprocess.run([venv / "bin/pip", "install", "--quiet", f"{clone}[torch]"], check=True)
-    return venv / "bin"
+    subprocess.run([venv / "bin/pip", "install", "--quiet", ".[torch]"], cwd=clone, check=True)
+    return clone, venv
 
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("example", examples_to_run(long=True), ids=str)
-def test_example(example, programs, tmp_path, request, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    carry_out(plan_for(example), copy_checkout(tmp_path), programs, request)
+def test_example(example, installed, tmp_path, request):
+    clone, venv = installed
+    shutil.copytree(clone, tmp_path, dirs_exist_ok=True)
+    carry_out(plan_for(example), tmp_path, venv / "bin", request)
