@@ -27,7 +27,16 @@ def source(scratch):
 
 @pytest.fixture(scope="session")
 def sdist(scratch, source):
-    build = [sys.executable, "-m", "build", "--quiet", "--sdist", "--outdir", scratch / "sdist", source]
+    build = [
+        sys.executable,
+        "-m",
+        "build",
+        "--quiet",
+        "--sdist",
+        "--outdir",
+        scratch / "sdist",
+        source,
+    ]
     subprocess.run(build, check=True)
     [built] = (scratch / "sdist").iterdir()
     return built
