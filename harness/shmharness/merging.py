@@ -1,6 +1,7 @@
 """Several runs as one: a matrix's shards, other matrices, and tiers that are plain pytest."""
 
 import collections
+import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
@@ -89,14 +90,16 @@ def _uniquely_named(runs: dict[Path, Results]) -> Iterator[tuple[Path, CellResul
                 name = f"{cell.id}.{number}"
             taken.add(name)
             seen.add(cell.id)
-            yield folder, cell.model_copy(update={"id": name}, deep=True)
+            yield folder, cell.model_copy(update={"id": name})
 
 
 def _with_logs_moved(folder: Path, cell: CellResult, logs: dict[str, Path]) -> CellResult:
+    runs = []
     for number, run in enumerate(cell.runs, 1):
         source = (folder / run.folder).resolve()
         has_logs = run.folder and source.is_dir() and source.is_relative_to(folder.resolve())
-        run.folder = f"cells/{cell.id}/{number}" if has_logs else ""
+        kept = f"cells/{cell.id}/{number}" if has_logs else ""
         if has_logs:
-            logs[run.folder] = source
-    return cell
+            logs[kept] = source
+        runs.append(dataclasses.replace(run, folder=kept))
+    return cell.model_copy(update={"runs": runs})
