@@ -196,6 +196,8 @@ def test_interrupt_leaves_no_container(engine, bare, tmp_path):
         (["--docker", "network=host"], "no outside network"),
         (["--docker", "pid-limit=1"], "the nearest is pids-limit"),
         (["--docker", "pids-limit=many"], "pids-limit=many"),
+        (["--docker", "ulimit=nofile"], "write it as ulimit=nofile=64"),
+        (["-e", "=x"], "needs a name"),
         (["--fault", "stop@1"], "shm-fill or kill-worker"),
         (["--fault", "shm-fill@soon"], "shm-fill@5"),
         (["--fault", "shm-fill@1", "--ipc", "host"], "the host's is never touched"),
