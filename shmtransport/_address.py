@@ -4,7 +4,6 @@ import contextlib
 import os
 import queue
 import socket
-import threading
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -51,7 +50,7 @@ class TcpAddress(NamedTuple):
 
         Thread(ask)
         try:
-            answer = answers.get(timeout=deadline.left(at_most=threading.TIMEOUT_MAX))
+            answer = answers.get(timeout=deadline.left())
         except queue.Empty:
             raise socket.gaierror(socket.EAI_AGAIN, "the name server did not answer") from None
         if isinstance(answer, Exception):

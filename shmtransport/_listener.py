@@ -14,11 +14,11 @@ from shmtransport._handshake import Role
 from shmtransport._negotiation import negotiate
 from shmtransport._options import Deadline, Options, make_options
 from shmtransport._pipe import Pipe
-from shmtransport._reception import Reception
+from shmtransport._reception import Host, Reception
 from shmtransport._server_socket import ServerSocket
 
 
-class _WaitingRoom:
+class _WaitingRoom(Host):
     def __init__(self, options: Options) -> None:
         self._options = options
         # It takes no lock, so a signal's handler may close a listener that is in `accept`.
@@ -103,10 +103,7 @@ def listen(
             "a TCP listener needs authkey= or SHMTRANSPORT_AUTHKEY, because whoever connects can "
             "run code through recv_object; pass insecure=True to let anyone in"
         )
-    try:
-        server = ServerSocket(place, open_to_all_users=admits_strangers)
-    except OSError as error:
-        raise type(error)(error.errno, f"cannot listen on {place}: {error.strerror}") from None
+    server = ServerSocket(place, open_to_all_users=admits_strangers)
     try:
         return Listener(server, options)
     except BaseException:

@@ -25,10 +25,18 @@ async def negotiate(
 ) -> Pipe:
     """Return a pipe to the other end of `sock`, which this closes unless the pipe takes it."""
     with contextlib.ExitStack() as cleanup:
-        exchange = Exchange(cleanup.enter_context(sock))
-        await admit(exchange, role, options, standing_of(sock))
+        exchange = await admitted(sock, role, options, cleanup)
         on_admitted()
         return Pipe(*await choose(exchange, role, options, cleanup))
+
+
+async def admitted(
+    sock: socket.socket, role: Role, options: Options, cleanup: contextlib.ExitStack
+) -> Exchange:
+    """Hand `sock` to `cleanup`, and return only if each end trusts the other."""
+    exchange = Exchange(cleanup.enter_context(sock))
+    await admit(exchange, role, options, standing_of(sock))
+    return exchange
 
 
 async def choose(

@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -92,5 +93,5 @@ class Deadline:
     def expire(self) -> None:
         self._at = -math.inf
 
-    def left(self, at_most: float) -> float:
+    def left(self, at_most: float = threading.TIMEOUT_MAX) -> float:
         return max(0.0, min(at_most, self._at - time.monotonic()))

@@ -1,5 +1,6 @@
 """The thread that sets up a server's connections, all at once, so that none holds up another."""
 
+import abc
 import contextlib
 import logging
 import resource
@@ -7,7 +8,7 @@ import select
 import socket
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any, Protocol
+from typing import Any
 
 from shmtransport._errors import TransportError
 from shmtransport._exchange import Wait
@@ -24,15 +25,18 @@ _PAUSE_SECONDS = 0.05
 _log = logging.getLogger("shmtransport")
 
 
-class Host(Protocol):
+class Host(abc.ABC):
     """What the clients come for. It is called on the reception's thread."""
 
+    @abc.abstractmethod
     async def welcome(self, sock: socket.socket, on_admitted: Callable[[], None]) -> None:
         """Set one client up. The socket is the host's, to keep or to close."""
 
     def unclaimed(self) -> int:
         """How many clients are set up, and hold descriptors while they wait to be used."""
+        return 0
 
+    @abc.abstractmethod
     def stop(self) -> None:
         """No more will come."""
 

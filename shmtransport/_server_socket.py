@@ -5,6 +5,7 @@ import errno
 import os
 import socket
 import stat
+from collections.abc import Iterator
 from typing import Self
 
 from shmtransport._address import Address, TcpAddress, UnixAddress
@@ -14,10 +15,22 @@ from shmtransport._sockets import adopt, new_socket
 _WHOLE_BACKLOG = 2**31 - 1  # the kernel cuts this down to net.core.somaxconn
 
 
+@contextlib.contextmanager
+def _naming(place: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise type(error)(error.errno, f"cannot listen on {place}: {error.strerror}") from None
+
+
 class ServerSocket:
     _file: tuple[str, os.stat_result] | None = None
 
     def __init__(self, address: Address, *, open_to_all_users: bool) -> None:
+        with _naming(address):
+            self._open(address, open_to_all_users=open_to_all_users)
+
+    def _open(self, address: Address, *, open_to_all_users: bool) -> None:
         # IPv4 first: for "localhost", that is the one that every container has.
         family, place = min(address.resolve(Deadline(None)), key=lambda found: found[0])
         self.sock = new_socket(family)
@@ -37,8 +50,8 @@ class ServerSocket:
     @classmethod
     def on_every_interface(cls, port: int) -> Self:
         dual = socket.has_dualstack_ipv6()
-        sock = new_socket(socket.AF_INET6 if dual else socket.AF_INET)
-        with contextlib.ExitStack() as unless_listening:
+        with _naming(f"port {port}"), contextlib.ExitStack() as unless_listening:
+            sock = new_socket(socket.AF_INET6 if dual else socket.AF_INET)
             unless_listening.enter_context(sock)
             if dual:
                 sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
@@ -51,7 +64,8 @@ class ServerSocket:
     @classmethod
     def taking_over(cls, descriptor: int, port: int) -> Self:
         """The descriptor stays the caller's if it is not a TCP socket that is bound to `port`."""
-        sock = socket.socket(fileno=descriptor)
+        with _naming(f"port {port}"):
+            sock = socket.socket(fileno=descriptor)
         is_tcp = sock.family != socket.AF_UNIX and sock.type == socket.SOCK_STREAM
         if not is_tcp or port not in (0, sock.getsockname()[1]):
             sock.detach()

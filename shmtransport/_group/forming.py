@@ -5,7 +5,6 @@ import dataclasses
 import json
 import os
 import secrets
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -212,7 +211,7 @@ def _pair_up(
         board.read("paired", peer)
     while len(pipes) < len(names) - 1:
         try:
-            peer, pipe = doorman.pipes.get(timeout=deadline.left(at_most=threading.TIMEOUT_MAX))
+            peer, pipe = doorman.pipes.get(timeout=deadline.left())
         except Empty:
             missing = (name for peer, name in enumerate(names) if peer not in {rank, *pipes})
             raise TimeoutError(f"timed out: {' and '.join(missing)} did not connect") from None

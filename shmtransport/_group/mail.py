@@ -85,7 +85,7 @@ class Mail:
         message = (_ENVELOPE.pack(kind, tag), *parts)
         try:
             with self._sending[to]:
-                self._pipes[to]._send_parts(message, deadline.left(at_most=threading.TIMEOUT_MAX))
+                self._pipes[to]._send_parts(message, deadline.left())
         except (_errors.PeerClosedError, _errors.PeerDiedError) as error:
             # Its last words may say that it only gave up because of another.
             with contextlib.suppress(TimeoutError):
@@ -220,7 +220,5 @@ class Mail:
 
 
 def _hang_up(pipe: Pipe, deadline: Deadline) -> None:
-    with contextlib.suppress(
-        _errors.TransportError
-    ):  # that it died has been raised, if it mattered
-        pipe.close(deadline.left(at_most=threading.TIMEOUT_MAX))
+    with contextlib.suppress(_errors.TransportError):  # a death that mattered has been raised
+        pipe.close(deadline.left())

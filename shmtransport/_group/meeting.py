@@ -10,19 +10,19 @@ from collections.abc import Callable
 from shmtransport._connect import reach_running
 from shmtransport._errors import NoTransportError
 from shmtransport._exchange import Exchange
-from shmtransport._handshake import Role, admit, expect
+from shmtransport._handshake import Role, expect
 from shmtransport._native import Mapping
-from shmtransport._negotiation import choose
+from shmtransport._negotiation import admitted, choose
 from shmtransport._options import Deadline, Options
 from shmtransport._pipe import Pipe
+from shmtransport._reception import Host
 from shmtransport._selection import Attempt, UnavailableError
-from shmtransport._sockets import standing_of
 from shmtransport._transports import CANDIDATES, offers
 from shmtransport._transports.base import Link, Meeting, give_up
 from shmtransport._transports.common import Commons, Plan
 
 
-class Doorman:
+class Doorman(Host):
     """Receives the higher ranks. All that join this rank's workspace get the same segment."""
 
     def __init__(self, plan: Plan, options: Options, names: list[str], *, by_name: bool) -> None:
@@ -39,8 +39,7 @@ class Doorman:
 
     async def welcome(self, sock: socket.socket, on_admitted: Callable[[], None]) -> None:
         with contextlib.ExitStack() as cleanup:
-            exchange = Exchange(cleanup.enter_context(sock))
-            await admit(exchange, Role.LISTENER, self._options, standing_of(sock))
+            exchange = await admitted(sock, Role.LISTENER, self._options, cleanup)
             on_admitted()
             wish = await expect(exchange, "pair", "join")
             if wish["type"] == "pair":
@@ -62,9 +61,6 @@ class Doorman:
             return await self._commons.offer(meeting, backing)
         raise await give_up(meeting.exchange, meeting.role, UnavailableError(why_not))
 
-    def unclaimed(self) -> int:
-        return 0
-
     def stop(self) -> None:
         self._commons.close()
         while not self.pipes.empty():
@@ -81,8 +77,7 @@ async def _make_pipe(
 async def _knock(
     sock: socket.socket, options: Options, cleanup: contextlib.ExitStack, wish: str, rank: int
 ) -> Exchange:
-    exchange = Exchange(cleanup.enter_context(sock))
-    await admit(exchange, Role.CONNECTOR, options, standing_of(sock))
+    exchange = await admitted(sock, Role.CONNECTOR, options, cleanup)
     await exchange.send(wish, rank=rank)
     return exchange
 

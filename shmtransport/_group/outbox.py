@@ -34,8 +34,7 @@ class Outbox:
 
     def await_empty(self, deadline: Deadline) -> bool:
         with contextlib.suppress(IndexError):
-            seconds = deadline.left(at_most=threading.TIMEOUT_MAX)
-            return bool(futures.wait([self._sends[-1][1]], seconds).done)
+            return bool(futures.wait([self._sends[-1][1]], deadline.left()).done)
         return True
 
     def _run(self) -> None:

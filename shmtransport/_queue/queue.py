@@ -63,7 +63,8 @@ class MessageQueue:
             raise ValueError(f"local_reader_ranks must be {n_local_reader} different ranks")
         key = secrets.token_bytes(32)
         options = make_options(transports, key)
-        server = _open(_where(address, connect_ip, all_local=n_reader == n_local_reader))
+        place = _where(address, connect_ip, all_local=n_reader == n_local_reader)
+        server = ServerSocket(place, open_to_all_users=True)
         remote_address = str(server.address) if n_reader > n_local_reader else None
         self.handle = Handle(ranks, remote_address, str(server.address), key, ring_bytes)
         try:
@@ -247,13 +248,6 @@ def _where(address: str | None, connect_ip: str | None, *, all_local: bool) -> A
         return _interfaces.nearby_address()
     host = connect_ip or os.environ.get("VLLM_HOST_IP")
     return TcpAddress(host, 0) if host else _interfaces.routable_address()
-
-
-def _open(place: Address) -> ServerSocket:
-    try:
-        return ServerSocket(place, open_to_all_users=True)
-    except OSError as error:
-        raise type(error)(error.errno, f"cannot listen on {place}: {error.strerror}") from None
 
 
 def _close_unattended(close: Callable[[float], None]) -> None:

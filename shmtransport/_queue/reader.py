@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 import socket
-import threading
 from collections.abc import Iterable
 
 from typing_extensions import Buffer
@@ -13,15 +12,14 @@ from typing_extensions import Buffer
 from shmtransport import _cgroup, _segments
 from shmtransport._connect import reach_running
 from shmtransport._errors import PeerDiedError, TransportError
-from shmtransport._exchange import Exchange
-from shmtransport._handshake import Role, admit
-from shmtransport._negotiation import choose
+from shmtransport._handshake import Role
+from shmtransport._negotiation import admitted, choose
 from shmtransport._options import Deadline, Options, make_options
 from shmtransport._queue.failures import QueuePipe
 from shmtransport._queue.handle import Handle, Reader, plan_of, side_of
 from shmtransport._queue.outlets import NUMBER_BYTES
 from shmtransport._queue.seating import candidates_for, detour_on
-from shmtransport._sockets import adopt, no_fork, standing_of
+from shmtransport._sockets import adopt, no_fork
 
 _JOIN_SECONDS = 60.0
 _VIGIL_SECONDS = 0.01
@@ -52,17 +50,14 @@ class Inlet:
         self._is_detoured, self.is_direct = True, False
 
     def receive(self, deadline: Deadline) -> Buffer:
-        def left() -> float:
-            return deadline.left(at_most=threading.TIMEOUT_MAX)
-
-        self.wait_until_ready(left())
+        self.wait_until_ready(deadline.left())
         if not self._is_detoured:
-            if message := self.pipe._recv_block(left()):
+            if message := self.pipe._recv_block(deadline.left()):
                 return message
             self.take_detour()
         number = self.pipe.stats.messages_received - 1
         while True:  # Ctrl-C may have dropped the mark of an earlier one
-            message = self._detour._recv_block(left())
+            message = self._detour._recv_block(deadline.left())
             if int.from_bytes(memoryview(message)[-NUMBER_BYTES:], "little") == number:
                 self._is_detoured, self.is_direct = False, True
                 return message
@@ -105,8 +100,7 @@ async def _set_up(handle: Handle, rank: int, options: Options, sock: socket.sock
     # Under a quota, staying awake would use up the time that the program needs.
     has_quota = _cgroup.usable_cpus() < len(os.sched_getaffinity(0))
     with contextlib.ExitStack() as cleanup:
-        exchange = Exchange(cleanup.enter_context(sock))
-        await admit(exchange, Role.CONNECTOR, options, standing_of(sock))
+        exchange = await admitted(sock, Role.CONNECTOR, options, cleanup)
         await exchange.send("join", rank=rank)
         link, selection, agreement = await choose(
             exchange, Role.CONNECTOR, options, cleanup, candidates_for(attach)

@@ -8,14 +8,14 @@ from typing import Protocol
 
 from shmtransport._errors import ProtocolError, TransportError
 from shmtransport._exchange import Exchange
-from shmtransport._handshake import Agreement, Role, admit, expect
-from shmtransport._negotiation import choose
+from shmtransport._handshake import Agreement, Role, expect
+from shmtransport._negotiation import admitted, choose
 from shmtransport._options import Options
 from shmtransport._queue.failures import QueuePipe, failure
 from shmtransport._queue.handle import Handle, Reader, plan_of, side_of
 from shmtransport._queue.outlets import Outlet, PipeOutlet, RingOutlet
+from shmtransport._reception import Host
 from shmtransport._selection import Attempt, Selection, UnavailableError
-from shmtransport._sockets import standing_of
 from shmtransport._transports import CANDIDATES, Candidates, offers
 from shmtransport._transports.base import Link, Meeting
 from shmtransport._transports.common import Commons
@@ -42,7 +42,7 @@ class Owner(Protocol):
     def fail(self, error: Exception) -> None: ...
 
 
-class Seating:
+class Seating(Host):
     def __init__(self, handle: Handle, count: int, options: Options, owner: Owner) -> None:
         self._handle = handle
         self._count = count
@@ -64,8 +64,7 @@ class Seating:
 
     async def welcome(self, sock: socket.socket, on_admitted: Callable[[], None]) -> None:
         with contextlib.ExitStack() as cleanup:
-            exchange = Exchange(cleanup.enter_context(sock))
-            await admit(exchange, Role.LISTENER, self._options, standing_of(sock))
+            exchange = await admitted(sock, Role.LISTENER, self._options, cleanup)
             on_admitted()
             rank = (await expect(exchange, "join"))["rank"]
             if objection := self._objection(rank):
@@ -122,9 +121,6 @@ class Seating:
         else:
             self.outlets.append(PipeOutlet(QueuePipe(link, selection, agreement)))
         self.readers.append(Reader(rank, transport, selection))
-
-    def unclaimed(self) -> int:
-        return 0
 
     def stop(self) -> None:
         self._commons.close()

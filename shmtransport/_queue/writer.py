@@ -195,8 +195,7 @@ class Writer(Enqueuer):
 
         def close(outlet: Outlet) -> None:
             try:
-                seconds = deadline.left(at_most=threading.TIMEOUT_MAX)
-                outlet.close(seconds, goodbye=outlet not in owed)
+                outlet.close(deadline.left(), goodbye=outlet not in owed)
             finally:
                 outlet.broken = True
 

@@ -11,7 +11,7 @@ from shmtransport._errors import TransportError
 from shmtransport._exchange import Exchange
 from shmtransport._handshake import Role
 from shmtransport._options import Options
-from shmtransport._reception import Reception
+from shmtransport._reception import Host, Reception
 from shmtransport._server_socket import ServerSocket
 from shmtransport._store import descriptors
 from shmtransport._store.admission import meet
@@ -23,7 +23,7 @@ _MOST_IN_SET_UP = 128
 _STRANGER_SECONDS = 10.0
 
 
-class Master:
+class Master(Host):
     def __init__(self, port: int, options: Options, descriptor: int | None) -> None:
         self._options = options
         self._spare = 0
@@ -72,9 +72,6 @@ class Master:
             await _turn_away(sock)
         self._server.seat(await meet(sock, Role.LISTENER, self._options, on_admitted))
 
-    def unclaimed(self) -> int:
-        return 0
-
     def stop(self) -> None:
         """The server goes on until `leave` stops it."""
 
@@ -89,12 +86,9 @@ async def _turn_away(sock: socket.socket) -> None:
 
 
 def _listen(port: int, descriptor: int | None) -> ServerSocket:
-    try:
-        if descriptor is None:
-            return ServerSocket.on_every_interface(port)
-        return ServerSocket.taking_over(descriptor, port)
-    except OSError as error:
-        raise type(error)(error.errno, f"cannot listen on port {port}: {error.strerror}") from None
+    if descriptor is None:
+        return ServerSocket.on_every_interface(port)
+    return ServerSocket.taking_over(descriptor, port)
 
 
 def _own_address(sock: socket.socket) -> TcpAddress:
