@@ -3,6 +3,7 @@
 import enum
 import hmac
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
@@ -71,8 +72,12 @@ async def prove(
     standing: Standing,
     nonces: dict[Role, str],
     doubt: str = "",
+    title: Callable[[Role], str] = str,
 ) -> None:
-    """The connector has to show itself first. `doubt` says why the standing is no better."""
+    """The connector has to show itself first.
+
+    `doubt` says why the standing is no better, and `title` what users call each end.
+    """
 
     def mac(of: Role) -> str:
         subject = f"shmtransport {of} {nonces[Role.CONNECTOR]} {nonces[Role.LISTENER]}"
@@ -85,7 +90,7 @@ async def prove(
     if role is Role.CONNECTOR:
         await talk.send("proof", mac=mac(role))
     shown = (await expect(talk, "proof"))["mac"]
-    if objection := _objection(role, options, standing, shown, mac(role.other), doubt):
+    if objection := _objection(role, options, standing, shown, mac(role.other), doubt, title):
         await _refuse(talk, AuthenticationError(objection))
     if role is Role.LISTENER:
         await talk.send("proof", mac=mac(role))
@@ -110,8 +115,15 @@ async def greet(talk: Conversation, role: Role, service: str = _PIPES) -> dict[R
 
 
 def _objection(
-    role: Role, options: Options, standing: Standing, shown: str, wanted: str, doubt: str
+    role: Role,
+    options: Options,
+    standing: Standing,
+    shown: str,
+    wanted: str,
+    doubt: str,
+    title: Callable[[Role], str],
 ) -> str:
+    me, other = title(role), title(role.other)
     fix = "give both ends the same authkey= or SHMTRANSPORT_AUTHKEY"
     if standing is Standing.SAME_USER:
         return ""
@@ -119,13 +131,13 @@ def _objection(
         if hmac.compare_digest(shown.encode(), wanted.encode()):
             return ""
         has = "a different authkey" if shown else "no authkey"
-        return f"the {role} has an authkey, and the {role.other} has {has}; {fix}"
+        return f"the {me} has an authkey, and the {other} has {has}; {fix}"
     if doubt:
-        return f"the {role} has no authkey, and {doubt}; {fix}"
+        return f"the {me} has no authkey, and {doubt}; {fix}"
     # Over TCP, a connector with no key has no way to check whom it dialled.
     if options.insecure or (role is Role.CONNECTOR and standing is Standing.UNKNOWN):
         return ""
-    return f"the {role} has no authkey, and the {role.other} is another user; {fix}"
+    return f"the {me} has no authkey, and the {other} is another user; {fix}"
 
 
 async def _refuse(talk: Conversation, error: AuthenticationError) -> NoReturn:

@@ -1,10 +1,10 @@
 """One end of a connection. Sending and receiving are the C core's own methods."""
 
-import contextlib
+import atexit
 import warnings
 from typing import Any, NamedTuple, NoReturn, Self
 
-from shmtransport import _errors, _native, _objects
+from shmtransport import _errors, _exits, _native, _objects
 from shmtransport._handshake import Agreement
 from shmtransport._selection import Selection
 from shmtransport._sockets import no_fork
@@ -59,6 +59,8 @@ class Pipe(_native.Endpoint):
     One thread may send while another receives.
     """
 
+    _outlives_a_crash = False
+
     def __init__(self, link: Link, selection: Selection, agreement: Agreement) -> None:
         self._selection = selection
         self._agreement = agreement
@@ -108,14 +110,15 @@ class Pipe(_native.Endpoint):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type is None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if _exits.is_failure(error):
+            self._abort()
+        else:
             self.close()
-        else:  # the error on its way out says more, and Ctrl-C should not be kept waiting
-            with contextlib.suppress(_errors.TransportError, TimeoutError):
-                self.close(_HASTY_CLOSE_SECONDS)
 
     def __del__(self) -> None:
+        if self._outlives_a_crash:
+            self._abort()
         try:
             self.close(_HASTY_CLOSE_SECONDS)
         except (_errors.TransportError, TimeoutError) as error:
@@ -137,3 +140,9 @@ class Pipe(_native.Endpoint):
         return kind(
             template.format(peer=peer, amount=amount, limit=self._agreement.max_message_bytes)
         )
+
+
+@atexit.register
+def _note_a_crash() -> None:
+    """Python forgets the exception before it drops the last pipes."""
+    Pipe._outlives_a_crash = _exits.has_crashed()

@@ -1,7 +1,6 @@
 """`Group`: collectives on plain buffers."""
 
 import contextlib
-import functools
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -9,9 +8,8 @@ from typing import Any, NoReturn, Self
 
 from typing_extensions import Buffer
 
-from shmtransport import _native
+from shmtransport import _exits, _native
 from shmtransport._errors import MismatchError
-from shmtransport._exits import at_drop_or_exit
 from shmtransport._group import report
 from shmtransport._group.forming import form
 from shmtransport._group.islands import Islands
@@ -52,7 +50,7 @@ class Group:
         island = [peer for peer, leader in enumerate(leaders) if leader == leaders[rank]]
         mail = Mail(rank, formed.pipes, [card.name for card in formed.cards])
         self._routes = routes = Routes(rank, mail, timeout, island, formed.workspace)
-        at_drop_or_exit(self, functools.partial(_close, routes))
+        _exits.at_drop_or_exit(self, lambda: _close(routes, goodbye=not _exits.has_crashed()))
         try:
             hosts = [(card.kernel, card.network) for card in formed.cards]
             if len(set(hosts)) > 1 and len(island) < size and (bridge := self._open_bridge()):
@@ -64,7 +62,7 @@ class Group:
             self._selection = report.select(formed, rank, routes.bridged)
             Group.barrier(self)  # from here on, nobody needs the store
         except BaseException:
-            _close(self._routes)
+            _close(routes, goodbye=False)
             raise
 
     def _open_bridge(self) -> Bridge | None:
@@ -259,13 +257,13 @@ class Group:
 
     def close(self) -> None:
         """Leave the group. A rank that still needs this one gets PeerClosedError."""
-        _close(self._routes)
+        _close(self._routes, goodbye=not _exits.has_crashed())
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        _close(self._routes, goodbye=not _exits.is_failure(error))
 
     def __repr__(self) -> str:
         return f"<shmtransport.Group, rank {self._rank} of {self._size}>"
@@ -305,15 +303,17 @@ def _dtype_of(given: str | None, *arguments: Any) -> str:
     return found.pop()
 
 
-def _close(routes: Routes) -> None:
+def _close(routes: Routes, *, goodbye: bool) -> None:
     if not routes.mail.is_open:
         return
     deadline = Deadline(min(routes.timeout or _CLOSE_SECONDS, _CLOSE_SECONDS))
     with contextlib.ExitStack() as each:
         if routes.bridge:
             each.callback(routes.bridge.close)
-        each.callback(routes.mail.close, deadline)
+        each.callback(routes.mail.close, deadline, goodbye=goodbye)
         if routes.workspace:
+            if not goodbye:
+                routes.workspace.abandon()
             routes.workspace.close()
         for to, outbox in list(routes.outboxes.items()):
             if not outbox.await_empty(deadline):

@@ -201,7 +201,7 @@ class Mail:
             if error and claim.future.set_running_or_notify_cancel():
                 claim.future.set_exception(error)
 
-    def close(self, deadline: Deadline) -> None:
+    def close(self, deadline: Deadline, *, goodbye: bool) -> None:
         if not self.is_open:
             return
         self._closed = True
@@ -211,7 +211,7 @@ class Mail:
         self._fail_claims()
         with contextlib.ExitStack() as each:
             for pipe in self._pipes.values():
-                each.callback(_hang_up, pipe, deadline)
+                each.callback(_hang_up, pipe, deadline) if goodbye else each.callback(pipe._abort)
             each.callback(self._close_board)
 
     def _close_board(self) -> None:

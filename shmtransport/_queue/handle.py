@@ -14,12 +14,15 @@ class Handle:
     Pickles name this class and its fields, so they are part of the wire format.
     """
 
+    __module__ = "shmtransport"
+
     local_reader_ranks: list[int]
     remote_subscribe_addr: str | None  # as in vLLM, None if every reader is local
     _address: str
     _authkey: bytes = field(repr=False)
     _ring_bytes: int
     _writer_rank: int | None = None
+    _sole_reader_rank: int | None = None  # vLLM's callers join such a queue as rank 0 or -1
 
 
 class Reader(NamedTuple):

@@ -7,12 +7,11 @@ import os
 import secrets
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Iterable, Sized
 from typing import Any, NoReturn, Self
 
-from shmtransport import _interfaces
+from shmtransport import _exits, _interfaces
 from shmtransport._address import Address, TcpAddress, parse_address
-from shmtransport._exits import at_drop_or_exit
 from shmtransport._objects import load
 from shmtransport._options import Deadline, make_options, whole_number
 from shmtransport._queue import reader
@@ -72,7 +71,7 @@ class MessageQueue:
         except BaseException:
             server.close()
             raise
-        at_drop_or_exit(self, functools.partial(_close_unattended, self._writer.close))
+        _exits.at_drop_or_exit(self, functools.partial(_close_unattended, self._writer))
 
     def export_handle(self) -> Handle:
         return self.handle
@@ -86,7 +85,8 @@ class MessageQueue:
             raise TypeError(f"handle must come from this library's export_handle, not {handle!r}")
         self = cls.__new__(cls)
         self.handle = handle
-        self._inlet = reader.join(handle, operator.index(rank), transports)
+        rank, sole_rank = operator.index(rank), handle._sole_reader_rank
+        self._inlet = reader.join(handle, rank if sole_rank is None else sole_rank, transports)
         return self
 
     @classmethod
@@ -139,9 +139,11 @@ class MessageQueue:
         """Give every rank a queue to write to, and the global rank `reader_rank` their handles."""
         ranks = Ranks(pg)
         with ranks.together() as places:
-            places[0], index = _interfaces.place(), ranks.index_of(reader_rank)
+            index = whole_number("reader_rank", ranks.index_of(reader_rank), 0, ranks.size - 1)
+            places[0] = _interfaces.place()
         with ranks.together() as handles:
-            queue = cls._writer_for({0: places[index]}, ranks.rank, max_chunk_bytes, max_chunks)
+            queue = cls._writer_for({index: places[index]}, ranks.rank, max_chunk_bytes, max_chunks)
+            queue.handle._sole_reader_rank = index
             handles[0] = queue.export_handle()
         if blocking:
             queue.wait_until_ready()
@@ -221,21 +223,24 @@ class MessageQueue:
 
         A writer first lets its readers take what waits in its own memory.
         """
+        self._close(timeout, goodbye=True)
+
+    def _close(self, timeout: float | None, *, goodbye: bool) -> None:
         self.shutting_down = True
         if self._writer:
-            self._writer.close(timeout)
+            self._writer.close(timeout, goodbye=goodbye)
         elif self._inlet:
-            self._inlet.close()
+            self._inlet.close(goodbye=goodbye)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type is None:
-            self.shutdown()
-        else:  # the error on its way out says more, and Ctrl-C should not be kept waiting
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if _exits.is_failure(error):  # which says more, and Ctrl-C should not be kept waiting
             with contextlib.suppress(TimeoutError):
-                self.shutdown(1)
+                self._close(1, goodbye=False)
+        else:
+            self.shutdown()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a queue cannot be pickled or copied; pass its export_handle()")
@@ -250,8 +255,8 @@ def _where(address: str | None, connect_ip: str | None, *, all_local: bool) -> A
     return TcpAddress(host, 0) if host else _interfaces.routable_address()
 
 
-def _close_unattended(close: Callable[[float], None]) -> None:
+def _close_unattended(writer: Writer) -> None:
     try:
-        close(_SHUTDOWN_SECONDS)
+        writer.close(_SHUTDOWN_SECONDS, goodbye=not _exits.has_crashed())
     except TimeoutError as error:
         warnings.warn(f"a queue was never shut down: {error}", RuntimeWarning, stacklevel=1)

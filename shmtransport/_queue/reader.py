@@ -69,10 +69,10 @@ class Inlet:
             self.wait_until_ready(0)
         return self._is_detoured or self.pipe.poll(seconds)
 
-    def close(self) -> None:
+    def close(self, *, goodbye: bool) -> None:
         for pipe in (self.pipe, self._detour):
             with contextlib.suppress(TransportError, TimeoutError):  # a reader has nothing to lose
-                pipe.close(0)
+                pipe.close(0) if goodbye else pipe._abort()
         if self.pipe.transport == "shm-posix":  # its name outlives a writer killed in set-up
             _segments.reclaim_orphans()
 

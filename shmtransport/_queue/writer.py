@@ -159,18 +159,19 @@ class Writer(Enqueuer):
         limit = f"{MOST_BACKLOG_BYTES} bytes" if too_large else f"max_chunks={self.max_chunks}"
         return f"{' and '.join(slow)} fell behind by {limit}" if slow else ""
 
-    def close(self, timeout: float | None) -> None:
+    def close(self, timeout: float | None, *, goodbye: bool = True) -> None:
+        """With no goodbye, the readers get every message, and then see a death."""
         if os.getpid() != self._owner:
             return
         if self._delivering == threading.get_ident():  # a signal's handler, in mid-message
             self._backlog.closing, self._sole_ring = True, None
-            self._after_delivering = functools.partial(self.close, timeout)
+            self._after_delivering = functools.partial(self.close, timeout, goodbye=goodbye)
             return
         deadline = Deadline(timeout)
         with self._closed, contextlib.ExitStack() as finally_:
             with self._backlog.lock:
                 self._backlog.closing, self._sole_ring = True, None
-            finally_.callback(self._close_outlets, deadline)
+            finally_.callback(self._close_outlets, deadline, goodbye=goodbye)
             finally_.callback(self._stop_listening)
             while owed := self._owed():
                 if deadline.passed:
@@ -186,7 +187,7 @@ class Writer(Enqueuer):
             return f"{slow} did not take what waited in the writer's memory"
         return ""
 
-    def _close_outlets(self, deadline: Deadline) -> None:
+    def _close_outlets(self, deadline: Deadline, *, goodbye: bool) -> None:
         outlets, owed = list(self._seating.outlets), self._backlog.owed()
         if not self._ready and self._backlog.newest():
             owed = outlets
@@ -195,7 +196,7 @@ class Writer(Enqueuer):
 
         def close(outlet: Outlet) -> None:
             try:
-                outlet.close(deadline.left(), goodbye=outlet not in owed)
+                outlet.close(deadline.left(), goodbye=goodbye and outlet not in owed)
             finally:
                 outlet.broken = True
 

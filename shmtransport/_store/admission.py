@@ -14,7 +14,9 @@ from shmtransport._sockets import standing_of
 from shmtransport._store.protocol import SERVICE
 from shmtransport._transports import CANDIDATES
 from shmtransport._transports.base import Link, Meeting
-from shmtransport._transports.sockets import find_unix_route, try_tcp
+from shmtransport._transports.sockets import NOT_REACHABLE, find_unix_route, try_tcp
+
+_title = {Role.LISTENER: "store's master", Role.CONNECTOR: "client"}.__getitem__
 
 
 async def meet(
@@ -33,17 +35,23 @@ async def meet(
             standing, doubt = standing_of(best.sock), ""
         except UnavailableError as error:
             best, standing = tcp, Standing.UNKNOWN
-            doubt = f"the {role.other} cannot be shown to be the same user on this host ({error})"
-        await prove(best, role, options, standing, nonces, doubt)
+            doubt = _doubt(_title(role.other), str(error).partition(": ")[2])
+        await prove(best, role, options, standing, nonces, doubt, _title)
         on_admitted()
 
         async def keep_tcp(meeting: Meeting) -> Link:
             if standing is Standing.SAME_USER and not await _is_direct(tcp, best, role):
-                relayed = f"the TCP connection to the {role.other} goes through a relay"
-                await prove(best, role, options, Standing.UNKNOWN, nonces, relayed)
+                relayed = f"the TCP connection to the {_title(role.other)} goes through a relay"
+                await prove(best, role, options, Standing.UNKNOWN, nonces, relayed, _title)
             return await try_tcp(Meeting(role, meeting.ring_bytes, tcp, unix=None))
 
         return Pipe(*await choose(best, role, options, cleanup, CANDIDATES | {"tcp": keep_tcp}))
+
+
+def _doubt(other: str, why_no_unix: str) -> str:
+    if why_no_unix == NOT_REACHABLE:
+        return f"the {other} is on another host, or in another network namespace"
+    return f"the {other} cannot be shown to be the same user on this host ({why_no_unix})"
 
 
 async def _is_direct(tcp: Exchange, unix: Exchange, role: Role) -> bool:

@@ -13,9 +13,9 @@ from shmtransport._selection import UnavailableError
 from shmtransport._sockets import accept_socket, new_socket
 from shmtransport._transports.base import Link, Meeting, give_up, hear
 
-_NOT_REACHABLE = (
+NOT_REACHABLE = (
     "no unix socket joins the two ends; on one host, share the network namespace "
-    "(--network container:NAME), or use a unix:// address in a shared folder"
+    "(--network container:NAME), or give a pipe or a queue a unix:// address in a shared folder"
 )
 _INTERCEPTED = "another process answered on the unix socket that was meant for the other end"
 
@@ -69,7 +69,7 @@ async def _accept_invitation(tcp: Exchange, cleanup: contextlib.ExitStack) -> Ex
             try:
                 await dial(unix.sock, f"\0shmtransport-{invitation['name']}")
             except ConnectionRefusedError:
-                raise UnavailableError(_NOT_REACHABLE) from None
+                raise UnavailableError(NOT_REACHABLE) from None
             await unix.send("token", token=invitation["connector_token"])
     except UnavailableError as error:
         raise await give_up(tcp, Role.CONNECTOR, error) from None

@@ -8,7 +8,6 @@ import concurrent.futures
 import datetime
 import functools
 import logging
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import ReduceOp
 
 import shmtransport_autoload
+from shmtransport._exits import has_crashed
 from shmtransport._group.report import GroupSelection, GroupStats
 from shmtransport.pytorch._backend import arguments, errors, tensors
 from shmtransport.pytorch._backend.arguments import by_rank, op_of, root_of, single
@@ -330,7 +330,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     def _end_with_the_process(self) -> None:
         """A thread that is inside torch while the interpreter ends would abort the process."""
-        if hasattr(sys, "last_value"):  # after an exception, the peers may never make those calls
+        if has_crashed():  # the peers may never make those calls
             self.abort()
         else:
             self.shutdown()

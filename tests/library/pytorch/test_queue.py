@@ -63,6 +63,12 @@ answers = [MessageQueue.create_from_handle(handle, 0) for handle in handles]
 mine.wait_until_ready()
 mine.enqueue(rank)
 assert [each.dequeue(20) for each in answers] == ([0, 1, 2] if rank == 2 else [])
+assert [each.rank for each in mine.readers] == [2]
+for each in answers:
+    each.shutdown()
+dist.barrier()
+with pytest.raises(shmtransport.PeerClosedError, match="^rank 2 "):
+    mine.enqueue("too late")
 
 # One rank's mistake raises on all, and leaves none waiting.
 with pytest.raises(ValueError if rank == 0 else shmtransport.TransportError, match="max_chunks"):

@@ -1,4 +1,5 @@
 import os
+import re
 import select
 import socket
 
@@ -46,10 +47,10 @@ ANOTHER_USER = """
 """
 
 REFUSALS = [
-    ("none", "none", "the listener has no authkey"),
-    ("none", "a", "the listener has no authkey"),
-    ("a", "none", "the connector has no authkey"),
-    ("a", "b", "the connector has a different authkey"),
+    ("none", "none", "the store's master has no authkey, and the client is "),
+    ("none", "a", "the store's master has no authkey, and the client is "),
+    ("a", "none", "the client has no authkey"),
+    ("a", "b", "the client has a different authkey"),
 ]
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 
@@ -73,6 +74,7 @@ def test_client_on_another_host_needs_the_key(masters, clients, why):
     output = run(TWO_HOSTS, masters, clients, before=in_namespaces("true"))
     assert why in output
     assert "SHMTRANSPORT_AUTHKEY" in output
+    assert not re.search("unix://|listener|connector", output)
 
 
 @as_root

@@ -1,0 +1,105 @@
+"""An end that an exception cuts short must not pass for one that finished."""
+
+import os
+import pickle
+
+import pytest
+
+import shmtransport
+from shmtransport import PeerClosedError, PeerDiedError
+from support import CLOG, PATIENCE, listen, running
+
+# How the holder of `end` goes, and what its peer then gets.
+ENDINGS = {
+    "uncaught": ("raise ValueError", PeerDiedError),
+    "uncaught, held by a frame": ("(lambda end: 1 / 0)(globals().pop('end'))", PeerDiedError),
+    "with": ("with contextlib.suppress(ValueError), end: raise ValueError", PeerDiedError),
+    "with, exit 3": ("with end: sys.exit(3)", PeerDiedError),
+    "with, exit 0": ("with end: sys.exit()", PeerClosedError),
+    "kept to the last": ("sys.end = end", PeerClosedError),
+    "dropped after a test failed": ("sys.last_value = ValueError(); del end", PeerClosedError),
+    "at a prompt": ("sys.ps1, sys.last_value = '>>> ', ValueError()", PeerClosedError),
+}
+each_ending = pytest.mark.parametrize(("ending", "error"), ENDINGS.values(), ids=ENDINGS)
+
+
+@each_ending
+@pytest.mark.parametrize("transport", ["shm-memfd", "tcp"])
+def test_a_pipe_delivers_and_then_tells_how_it_ended(transport, ending, error):
+    source = f"""
+        import contextlib
+        end = shmtransport.connect(sys.argv[1], authkey=KEY)
+        input()
+        end.send(bytes(50_000))
+        {ending}
+    """
+    with listen(transport) as listener, running(source, listener.address) as producer:
+        pipe = listener.accept(PATIENCE)
+        producer.communicate("\n", PATIENCE)
+    assert pipe.recv(PATIENCE) == bytes(50_000)
+    with pytest.raises(error):
+        pipe.recv(PATIENCE)
+
+
+@each_ending
+@pytest.mark.parametrize("transport", ["shm-memfd", "tcp"])
+def test_a_writer_delivers_and_then_tells_how_it_ended(transport, ending, error):
+    source = f"""
+        import contextlib, pickle
+        end = shmtransport.MessageQueue(1, 1)
+        print(pickle.dumps(end.export_handle()).hex())
+        end.wait_until_ready()
+        end.enqueue(bytes({0 if ending.startswith("with") else len(CLOG)}))
+        print("enqueued")
+        {ending}
+    """
+    with running(source) as writer:
+        handle = pickle.loads(bytes.fromhex(writer.stdout.readline()))
+        queue = shmtransport.MessageQueue.create_from_handle(handle, 0, transports=[transport])
+        assert writer.stdout.readline() == "enqueued\n"
+        # A `with` block hands a backlog over for only a second, which a busy machine may not meet.
+        assert queue.dequeue(PATIENCE) == (b"" if ending.startswith("with") else CLOG)
+        with pytest.raises(error, match="the writer"):
+            queue.dequeue(PATIENCE)
+
+
+@pytest.mark.parametrize("name", ["uncaught", "with", "with, exit 0"])
+def test_a_reader_tells_how_it_ended_and_the_others_go_on(name):
+    ending, error = ENDINGS[name]
+    source = f"""
+        import contextlib, pickle
+        end = shmtransport.MessageQueue.create_from_handle(pickle.loads(bytes.fromhex(input())), 1)
+        end.dequeue()
+        {ending}
+    """
+    with shmtransport.MessageQueue(2, 2) as writer, running(source) as reader:
+        survivor = shmtransport.MessageQueue.create_from_handle(writer.export_handle(), 0)
+        writer.enqueue("first")
+        reader.communicate(pickle.dumps(writer.export_handle()).hex(), PATIENCE)
+        with pytest.raises(error, match="rank 1 "):
+            writer.enqueue("second")
+        assert survivor.dequeue(PATIENCE) == "first"
+
+
+@pytest.mark.parametrize("name", ["uncaught", "with", "with, exit 0"])
+@pytest.mark.parametrize("transport", ["shm-memfd", "uds"])
+def test_a_rank_tells_how_it_ended(transport, name):
+    ending, error = ENDINGS[name]
+    source = f"""
+        import contextlib
+        end = shmtransport.Group(shmtransport.Store("127.0.0.1", int(sys.argv[1])), 1, 2)
+        end.send(b"last", 0)
+        input()
+        {ending}
+    """
+    environment = os.environ | {"SHMTRANSPORT_TRANSPORTS": transport}
+    with (
+        shmtransport.Store("127.0.0.1", 0, is_master=True) as store,
+        running(source, store.port, env=environment) as other,
+        shmtransport.Group(store, 0, 2, PATIENCE) as group,
+    ):
+        other.communicate("\n", PATIENCE)
+        assert group.recv(bytearray(4), 1) == 1
+        for call in (lambda: group.recv(bytearray(4), 1), group.barrier):
+            with pytest.raises(error, match="rank 1 "):
+                call()
