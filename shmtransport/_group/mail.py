@@ -7,14 +7,15 @@ to each other cannot deadlock.
 import collections
 import contextlib
 import copy
+import functools
 import os
 import struct
 import threading
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shmtransport import _errors, _native
+from shmtransport._group.pigeonholes import Pigeonholes, Slot
 from shmtransport._options import Deadline
 from shmtransport._pipe import Pipe
 from shmtransport._threads import Thread
@@ -33,13 +34,6 @@ class Letter(NamedTuple):
     content: memoryview
 
 
-@dataclass(eq=False)
-class _Claim:
-    source: int | None
-    slot: tuple[int, int]  # kind, tag
-    future: Future[Letter] = field(default_factory=Future)
-
-
 class Mail:
     def __init__(self, rank: int, pipes: dict[int, Pipe], names: list[str]) -> None:
         self.names = names
@@ -48,8 +42,8 @@ class Mail:
         self._pipes = pipes
         self._sending = {peer: threading.Lock() for peer in pipes}
         self._lock = threading.RLock()
-        self._letters: dict[tuple[int, int], collections.deque[Letter]] = {}
-        self._claims: list[_Claim] = []
+        self._letters = Pigeonholes[Letter]()
+        self._claims = Pigeonholes[Future[Letter]]()
         self._unclaimed: collections.Counter[int] = collections.Counter()
         self._paused: set[int] = set()
         self._owner = os.getpid()
@@ -95,31 +89,30 @@ class Mail:
     def claim(self, source: int | None, kind: int, tag: int) -> Future[Letter]:
         """The next such letter. Cancel the future to leave it for a later claim."""
         self.check_open()
-        claim = _Claim(source, (kind, tag))
+        slot, claim = (kind, tag), Future[Letter]()
         with self._lock:
-            letters = self._letters.get(claim.slot, collections.deque())
-            place = next((n for n, each in enumerate(letters) if source in (None, each.source)), -1)
-            if place >= 0:
-                letter = letters[place]
-                del letters[place]
-                if not letters:
-                    del self._letters[claim.slot]
+            if letter := self._letters.take(slot, None if source is None else [source]):
                 self._unclaimed[letter.source] -= len(letter.content) + _LETTER_BYTES
-                claim.future.set_result(letter)
-            elif error := self._why_never(claim):
-                claim.future.set_exception(error)
+                claim.set_result(letter)
+            elif error := self._why_never(source):
+                claim.set_exception(error)
             else:
-                self._claims = [each for each in self._claims if not each.future.cancelled()]
-                self._claims.append(claim)
+                number = self._claims.put(slot, source, claim)
+                claim.add_done_callback(functools.partial(self._withdraw, slot, source, number))
             if self._paused:
                 self._board.wake()
-        return claim.future
+        return claim
 
-    def _why_never(self, claim: _Claim) -> Exception | None:
+    def _withdraw(self, slot: Slot, source: int | None, number: int, claim: Future[Letter]) -> None:
+        if claim.cancelled():
+            with self._lock:
+                self._claims.discard(slot, source, number)
+
+    def _why_never(self, source: int | None) -> Exception | None:
         if self._closed:
             return _errors.ClosedError("the group is closed")
-        if claim.source is not None:
-            return copy.copy(self.endings.get(claim.source))
+        if source is not None:
+            return copy.copy(self.endings.get(source))
         all_ended = self._pipes and len(self.endings) == len(self._pipes)
         return self.first_death() or (
             copy.copy(self.endings[min(self.endings)]) if all_ended else None
@@ -158,7 +151,7 @@ class Mail:
 
     def _has_enough_of(self, peer: int) -> bool:
         return self._unclaimed[peer] > MOST_UNCLAIMED_BYTES and not any(
-            claim.source in (None, peer) and not claim.future.cancelled() for claim in self._claims
+            source in (None, peer) for _, source in self._claims.sources()
         )
 
     def _take(self, peer: int, message: bytes) -> None:
@@ -175,18 +168,16 @@ class Mail:
                 self._board.forget(self._pipes[peer])
                 self._paused.add(peer)
 
-    def _deliver(self, slot: tuple[int, int], letter: Letter) -> None:
+    def _deliver(self, slot: Slot, letter: Letter) -> None:
         with self._lock:
-            for claim in list(self._claims):
-                if claim.slot == slot and claim.source in (None, letter.source):
-                    self._claims.remove(claim)
-                    if claim.future.set_running_or_notify_cancel():
-                        break
+            while claim := self._claims.take(slot, (None, letter.source)):
+                if claim.set_running_or_notify_cancel():
+                    break
             else:
-                self._letters.setdefault(slot, collections.deque()).append(letter)
+                self._letters.put(slot, letter.source, letter)
                 self._unclaimed[letter.source] += len(letter.content) + _LETTER_BYTES
                 return
-        claim.future.set_result(letter)
+        claim.set_result(letter)
 
     def _end(self, peer: int, error: Exception) -> None:
         self._board.forget(self._pipes[peer])
@@ -194,12 +185,15 @@ class Mail:
         self._fail_claims()
 
     def _fail_claims(self) -> None:
+        failed = []
         with self._lock:
-            errors = {claim: self._why_never(claim) for claim in self._claims}
-            self._claims = [claim for claim, error in errors.items() if not error]
-        for claim, error in errors.items():
-            if error and claim.future.set_running_or_notify_cancel():
-                claim.future.set_exception(error)
+            for slot, source in list(self._claims.sources()):
+                if error := self._why_never(source):
+                    while claim := self._claims.take(slot, [source]):
+                        failed.append((claim, copy.copy(error)))
+        for claim, error in failed:
+            if claim.set_running_or_notify_cancel():
+                claim.set_exception(error)
 
     def close(self, deadline: Deadline, *, goodbye: bool) -> None:
         if not self.is_open:

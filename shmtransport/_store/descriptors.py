@@ -10,7 +10,8 @@ def spare(wanted: int) -> int:
     """If it is fewer than `wanted`, the soft limit is first raised towards the hard one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
-        used = len(os.listdir("/proc/self/fd")) - 1  # the listing has one of its own
+        # The size is 0 before Linux 6.2. A listing takes far longer, and has one of its own.
+        used = os.stat("/proc/self/fd").st_size or len(os.listdir("/proc/self/fd")) - 1
     except OSError as error:
         used = soft if error.errno == errno.EMFILE else 0
     if soft - used < wanted and soft < hard:

@@ -1,3 +1,6 @@
+import itertools
+import sys
+
 import pytest
 
 import shmtransport
@@ -83,3 +86,42 @@ def test_a_close_ends_a_receive_on_another_thread(groups):
         groups[0].close()
         with pytest.raises(shmtransport.ClosedError):
             waiting.result(PATIENCE)
+
+
+def test_the_oldest_receive_that_fits_gets_the_message():
+    with formed([0, 0, 0]) as (first, second, receiver):
+        buffers = [bytearray(1) for _ in range(4)]
+        receipts = [
+            receiver._post_receive(buffer, source, 0, None)
+            for buffer, source in zip(buffers, [1, None, 0, None], strict=True)
+        ]
+        for content in (b"a", b"b", b"c"):
+            first.send(content, 2)
+        assert receipts[3].result(PATIENCE) == 0
+        second.send(b"d", 2)
+        assert receipts[0].result(PATIENCE) == 1
+        assert buffers == [b"d", b"a", b"b", b"c"]
+
+
+def test_open_receives_are_not_searched_and_cancelled_ones_are_not_kept():
+    def lines_run(open_receives):
+        count = itertools.count()
+
+        def trace(*_):
+            next(count)
+            return trace
+
+        with formed([0]) as (group,):
+            others = [group._post_receive(bytearray(), 0, 1 + n, None) for n in open_receives]
+            sys.settrace(trace)
+            try:
+                receipt = group._post_receive(bytearray(), 0, 0, None)
+                group.send(b"", 0)
+            finally:
+                sys.settrace(None)
+            assert receipt.done()
+            assert all(each.cancel() for each in others)
+            assert not group._routes.mail._claims
+        return next(count)
+
+    assert lines_run(range(1000)) < 2 * lines_run(range(1))

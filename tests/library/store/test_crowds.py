@@ -1,12 +1,14 @@
 import contextlib
 import json
 import os
+import resource
 import time
 
 import pytest
 
 import shmtransport
 from shmtransport import Store
+from shmtransport._store import descriptors
 from support import running
 
 MASTER = """
@@ -76,6 +78,14 @@ def test_master_raises_its_soft_limit_and_refuses_at_the_hard_one():
             clients.extend(stack.enter_context(Store("127.0.0.1", port)) for _ in range(40))
         assert len(clients) > 20
         assert [client.add("n", 1) for client in clients][-1] == len(clients)
+
+
+@pytest.mark.skipif(not os.stat("/proc/self/fd").st_size, reason="needs Linux 6.2")
+def test_master_counts_its_descriptors_without_listing_them(monkeypatch):
+    """A listing for each client would make the time grow with the square of their number."""
+    free = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - (len(os.listdir("/proc/self/fd")) - 1)
+    monkeypatch.delattr(os, "listdir")
+    assert descriptors.spare(wanted=0) == free
 
 
 def test_closed_stores_leave_no_descriptor(transport):
