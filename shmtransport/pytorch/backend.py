@@ -42,6 +42,7 @@ class _Step(NamedTuple):
     call: Callable[[Any, Any, str], object]
     written: Operand
     read: Operand = None
+    has_shapes: bool = True  # not if its lists are only pieces of a whole tensor
 
 
 class ProcessGroup(_Base):  # type: ignore[misc]
@@ -190,7 +191,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         is_even = written is output and read is whole
         if is_even and self._moves_directly(self._group.all_to_all, output, whole, opts):
             return self._done
-        return self._collective(opts, _Step(self._exchange, written, read), results=[output])
+        step = _Step(self._exchange, written, read, has_shapes=False)
+        return self._collective(opts, step, results=[output])
 
     def _exchange(self, outputs: Any, inputs: Any, dtype: str) -> None:
         self._group.all_to_all(outputs, inputs, dtype=dtype)
@@ -273,6 +275,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         return True
 
     def _collective(self, opts: Any, *steps: _Step, results: list[Tensor] | None = None) -> Work:
+        for step in steps:
+            if step.has_shapes:
+                arguments.check_shapes(step.written, step.read, self._group.rank)
         jobs = list(map(_prepare, steps))
 
         def run_all() -> None:

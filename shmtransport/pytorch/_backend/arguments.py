@@ -32,6 +32,23 @@ def by_rank(lists: list[Any]) -> list[Tensor] | None:
     return list(lists) or None
 
 
+def check_shapes(written: Any, read: Any, rank: int) -> None:
+    """What a rank gives itself through a list has to keep its shape.
+
+    Lists may be uneven, so no other entry is known to be wrong. A difference in size is left to
+    the group, which tells every rank.
+    """
+    lists = [each for each in (written, read) if isinstance(each, list)]
+    if not lists or any(len(each) <= rank for each in lists) or written is None or read is None:
+        return
+    output, source = (each[rank] if isinstance(each, list) else each for each in (written, read))
+    if output.shape != source.shape and output.numel() == source.numel() > 0:
+        raise ValueError(
+            f"rank {rank} gives itself a tensor of shape {tuple(source.shape)}, "
+            f"and takes one of shape {tuple(output.shape)}"
+        )
+
+
 def root_of(opts: Any, root: int | None) -> int:
     return int(getattr(opts, "rootRank", opts or 0)) if root is None else root
 

@@ -148,6 +148,20 @@ def bad_shapes_raise(rank):
     with pytest.raises(MismatchError):
         dist.reduce_scatter_single(torch.ones(1), torch.ones(6))
 
+    wide, talls = torch.ones(2, 3), [torch.ones(3, 2) for _ in range(SIZE)]
+    for call in (
+        lambda: dist.all_gather(talls, wide),
+        lambda: dist.gather(wide, talls, rank),
+        lambda: dist.scatter(wide, talls, rank),
+        lambda: dist.reduce_scatter(wide, talls),
+        lambda: dist.all_to_all(talls, [wide] * SIZE),
+    ):
+        with pytest.raises(ValueError, match=r"shape \((2, 3|3, 2)\), and takes one of shape"):
+            call()
+    uneven = [torch.empty(shape) for shape in [(2, 3), (3, 2), (1,)]]
+    dist.all_gather(uneven, torch.full_like(uneven[rank], rank))
+    assert [each.unique().tolist() for each in uneven] == [[0], [1], [2]]
+
 
 @check
 def unusual_tensors(rank):
