@@ -23,6 +23,7 @@ T = TypeVar("T")
 class Wait:
     sock: socket.socket
     events: int
+    seconds: float | None = None  # after which a connector goes on, ready or not
 
     def __await__(self) -> Generator["Wait", None, None]:
         yield self
@@ -34,7 +35,8 @@ def run(steps: Coroutine[Any, None, T], deadline: Deadline) -> T:
             wait: Wait = steps.send(None)
             poller = select.poll()
             poller.register(wait.sock, wait.events)
-            while not poller.poll(1000 * deadline.left(at_most=0.1)):
+            patience = Deadline(wait.seconds)
+            while not (poller.poll(1000 * deadline.left(at_most=0.1)) or patience.passed):
                 if deadline.passed:
                     raise TimeoutError(errno.ETIMEDOUT, "no answer")
     except StopIteration as end:
@@ -65,6 +67,13 @@ class Exchange:
                 rights = []
             except BlockingIOError:
                 await Wait(self.sock, select.POLLOUT)
+
+    def peek(self, count: int) -> bytes | None:
+        """What has come and is not received yet. At the end of the stream, that is empty."""
+        try:
+            return self.sock.recv(count, socket.MSG_PEEK)
+        except BlockingIOError:
+            return None
 
     async def receive(self) -> Message:
         decoder = Decoder()

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 from shmtransport._selection import TRANSPORTS
 
@@ -14,6 +15,7 @@ DEFAULT_RING_BYTES = 1 << 20
 DEFAULT_MAX_MESSAGE_BYTES = 16 << 30
 RING_BYTES_RANGE = range(1 << 10, (1 << 30) + 1)
 MESSAGE_BYTES_RANGE = range(1 << 63)
+_YEAR_SECONDS = 365 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -95,3 +97,7 @@ class Deadline:
 
     def left(self, at_most: float = threading.TIMEOUT_MAX) -> float:
         return max(0.0, min(at_most, self._at - time.monotonic()))
+
+    def for_a_store(self) -> timedelta:
+        """What is left, for a store's `wait`. To torch's, zero is no limit."""
+        return timedelta(seconds=max(self.left(at_most=_YEAR_SECONDS), 0.01))

@@ -30,6 +30,9 @@ class DictStore:
             if not self.changed.wait_for(lambda: keys[0] in self.values, timeout.total_seconds()):
                 raise TimeoutError(keys)
 
+    def check(self, keys):
+        return keys[0] in self.values
+
     def get(self, key):
         return self.values[key]
 

@@ -2,18 +2,16 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import secrets
-from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 from queue import Empty
 from typing import Any, NamedTuple
 
 from shmtransport import _cgroup, _interfaces, _segments
-from shmtransport._errors import MismatchError, ProtocolError, TransportError
+from shmtransport._errors import MismatchError, ProtocolError
 from shmtransport._group import meeting, workspace
+from shmtransport._group.noticeboard import Noticeboard
 from shmtransport._group.workspace import Workspace
 from shmtransport._handshake import VERSIONS
 from shmtransport._native import Mapping
@@ -22,7 +20,6 @@ from shmtransport._pipe import Pipe
 from shmtransport._reception import Reception
 from shmtransport._server_socket import ServerSocket
 
-_LONGEST_WAIT_SECONDS = 365 * 24 * 3600
 _MESH_BYTES = 1 << 20  # of rings, for each rank and direction
 _RING_BYTES_RANGE = (4 << 10, 256 << 10)
 
@@ -38,6 +35,7 @@ class Card(NamedTuple):
     shm_device: int | None
     cpus: list[int]
     key: str
+    beacon: str
 
 
 class Berth(NamedTuple):
@@ -56,65 +54,12 @@ class Formed:
     workspace: Workspace | None
 
 
-class _Noticeboard:
-    def __init__(self, store: Any, name: str, rank: int, deadline: Deadline) -> None:
-        self._store = store
-        self._deadline = deadline
-        self._rank = rank
-        # Counted, so that a later group of that name does not read this one's notices.
-        generation = store.add(f"shmtransport/group/{name}/{rank}", 1)
-        self._prefix = f"shmtransport/group/{name}/{generation}"
-        self._topics = ["card", "address", "berth", "paired"]
-
-    def post(self, notice: object) -> None:
-        self._set(self._topics.pop(0), {"notice": notice})
-
-    def _set(self, topic: str, content: object) -> None:
-        self._store.set(f"{self._prefix}/{topic}/{self._rank}", json.dumps(content).encode())
-
-    def read(self, topic: str, rank: int) -> Any:
-        key = f"{self._prefix}/{topic}/{rank}"
-        try:
-            self._store.wait([key], wait_of(self._deadline))
-            content = json.loads(self._store.get(key))
-        except Exception as error:
-            error.add_note(f"Rank {self._rank} was waiting for rank {rank} to join the group.")
-            raise
-        if "trouble" in content:
-            raise _ToldError(content["trouble"])
-        return content["notice"]
-
-    @contextlib.contextmanager
-    def telling_of_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            trouble = f"rank {self._rank} could not join the group: {type(error).__name__}: {error}"
-            with contextlib.suppress(Exception):  # the store may be what failed
-                for topic in self._topics:
-                    self._set(
-                        topic, {"trouble": str(error) if type(error) is _ToldError else trouble}
-                    )
-            if type(error) is _ToldError:
-                raise TransportError(str(error)) from None
-            raise
-
-
-def wait_of(deadline: Deadline) -> timedelta:
-    """For a store's `wait`. To torch's, zero is no limit."""
-    return timedelta(seconds=max(deadline.left(at_most=_LONGEST_WAIT_SECONDS), 0.01))
-
-
-class _ToldError(Exception):
-    """Another rank's failure, which is passed on in its own words."""
-
-
 def form(
     store: Any, name: str, rank: int, size: int, options: Options, timeout: float | None
 ) -> Formed:
     deadline = Deadline(timeout)
-    board = _Noticeboard(store, name, rank, deadline)
-    with board.telling_of_failure(), contextlib.ExitStack() as unless_formed:
+    board = Noticeboard(store, name, rank, deadline)
+    with board.attending(), contextlib.ExitStack() as unless_formed:
         cards = _exchange_cards(board, rank, size)
         me, names = cards[rank], [card.name for card in cards]
         neighbours = [peer for peer, card in enumerate(cards) if card.kernel == me.kernel]
@@ -150,11 +95,12 @@ def form(
     return Formed(cards, berths, pipes, shared)
 
 
-def _exchange_cards(board: _Noticeboard, rank: int, size: int) -> list[Card]:
+def _exchange_cards(board: Noticeboard, rank: int, size: int) -> list[Card]:
     name = f"rank {rank} (pid {os.getpid()} on {os.uname().nodename!r})"
     device = os.stat(_segments.SHM_FOLDER).st_dev if os.path.isdir(_segments.SHM_FOLDER) else None
     cpus, key = sorted(os.sched_getaffinity(0)), secrets.token_hex(32)
-    board.post(Card(VERSIONS, size, name, *_interfaces.place(), device, cpus, key))
+    here = _interfaces.place()
+    board.post(Card(VERSIONS, size, name, *here, device, cpus, key, board.beacon))
     cards = []
     for peer in range(size):
         fields = board.read("card", peer)
@@ -163,9 +109,11 @@ def _exchange_cards(board: _Noticeboard, rank: int, size: int) -> list[Card]:
                 f"rank {peer} speaks protocol versions {fields[0]} and rank {rank} {VERSIONS}; "
                 "install the same release of shmtransport on all"
             )
-        cards.append(Card(*fields[: len(Card._fields)]))
-        if cards[-1].size != size:
-            raise MismatchError(f"rank {peer} has size {cards[-1].size}, and rank {rank} {size}")
+        cards.append(card := Card(*fields[: len(Card._fields)]))
+        if card.size != size:
+            raise MismatchError(f"rank {peer} has size {card.size}, and rank {rank} {size}")
+        if (card.kernel, card.network) == here:
+            board.watch(peer, card.name, card.beacon)
     return cards
 
 
@@ -174,7 +122,7 @@ def _side(neighbours: list[int], leader: int, rank: int) -> int:
 
 
 def _find_berth(
-    board: _Noticeboard, rank: int, neighbours: list[int], options: Options, deadline: Deadline
+    board: Noticeboard, rank: int, neighbours: list[int], options: Options, deadline: Deadline
 ) -> tuple[Mapping | None, Berth]:
     """Join the first lower rank whose memory can really be shared, or else lead.
 
@@ -184,7 +132,8 @@ def _find_berth(
     plan, refusals = workspace.plan(len(neighbours)), []
     for leader in (peer for peer, berth in lower.items() if berth.leader == peer):
         address, side = board.read("address", leader), _side(neighbours, leader, rank)
-        mapping, attempts = meeting.join_workspace(address, plan, side, options, deadline)
+        with board.visiting(leader):
+            mapping, attempts = meeting.join_workspace(address, plan, side, options, deadline)
         if mapping:
             return mapping, Berth(leader, attempts[-1].transport, attempts[-1].reason)
         reasons = ". ".join(f"{each.transport}: {each.reason}" for each in attempts)
@@ -193,7 +142,7 @@ def _find_berth(
 
 
 def _pair_up(
-    board: _Noticeboard,
+    board: Noticeboard,
     rank: int,
     names: list[str],
     doorman: meeting.Doorman,
@@ -204,7 +153,8 @@ def _pair_up(
     pipes = {}
     for peer in range(rank):
         address = board.read("address", peer)
-        pipes[peer] = meeting.pair_with(address, names[peer], rank, options, deadline)
+        with board.visiting(peer):
+            pipes[peer] = meeting.pair_with(address, names[peer], rank, options, deadline)
         unless_formed.callback(pipes[peer]._abort)
     board.post(None)
     for peer in range(len(names)):

@@ -29,7 +29,7 @@ _DTYPE = struct.Struct("16s")
 class Group:
     """The ranks that make this call with one `store` and `name`.
 
-    `store` needs `set`, `get`, `wait` and `add`, as `shmtransport.Store` and torch's have them.
+    `store` needs `set`, `get`, `wait`, `check` and `add`, as ours and torch's have them.
     Where a call takes a buffer for each rank, one buffer is split evenly.
     """
 

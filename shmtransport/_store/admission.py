@@ -1,10 +1,14 @@
 """From a TCP connection to a store's pipe, for ends that have the key or are the same user."""
 
 import contextlib
+import logging
+import select
 import socket
 from collections.abc import Callable
 
-from shmtransport._exchange import Exchange
+from shmtransport._address import TcpAddress
+from shmtransport._errors import ProtocolError
+from shmtransport._exchange import Exchange, Wait
 from shmtransport._handshake import Role, Standing, expect, greet, prove
 from shmtransport._negotiation import choose
 from shmtransport._options import Options
@@ -15,8 +19,37 @@ from shmtransport._store.protocol import SERVICE
 from shmtransport._transports import CANDIDATES
 from shmtransport._transports.base import Link, Meeting
 from shmtransport._transports.sockets import NOT_REACHABLE, find_unix_route, try_tcp
+from shmtransport._wire import Message
 
 _title = {Role.LISTENER: "store's master", Role.CONNECTOR: "client"}.__getitem__
+
+_SILENCE_SECONDS = 10.0
+_TCPSTORE_GREETING = b"\0\xce\xf7\x85<"
+TCPSTORE_HINT = (
+    "torch's TCPStore, which torchrun runs on MASTER_PORT, cannot talk to this store; "
+    "use this one at both ends, on a port of its own"
+)
+
+
+class _HearingMaster(Exchange):
+    """A TCPStore takes the connection, and then says nothing for as long as a client waits."""
+
+    async def receive(self) -> Message:
+        await Wait(self.sock, select.POLLIN, _SILENCE_SECONDS)
+        if self.peek(1) is None:
+            place = TcpAddress(*self.sock.getpeername()[:2])
+            logging.getLogger("shmtransport").warning(
+                "still waiting for the store at %s to answer. Note that %s", place, TCPSTORE_HINT
+            )
+        return await super().receive()
+
+
+class _HearingClient(Exchange):
+    async def receive(self) -> Message:
+        await Wait(self.sock, select.POLLIN)
+        if self.peek(len(_TCPSTORE_GREETING)) == _TCPSTORE_GREETING:
+            raise ProtocolError(TCPSTORE_HINT)
+        return await super().receive()
 
 
 async def meet(
@@ -28,7 +61,8 @@ async def meet(
     """Return a pipe to the other end of `sock`, which this closes unless the pipe takes it."""
     with contextlib.ExitStack() as cleanup:
         tcp = Exchange(cleanup.enter_context(sock))
-        nonces = await greet(tcp, role, SERVICE)
+        hearing = _HearingClient if role is Role.LISTENER else _HearingMaster
+        nonces = await greet(hearing(sock), role, SERVICE)
         try:
             # Only a unix socket shows the user, so look for one whatever the transport is to be.
             best = await find_unix_route(tcp, role, cleanup)

@@ -13,7 +13,7 @@ from shmtransport._errors import TransportError
 from shmtransport._handshake import Role
 from shmtransport._options import Deadline, Options, make_options
 from shmtransport._store import protocol
-from shmtransport._store.admission import meet
+from shmtransport._store.admission import TCPSTORE_HINT, meet
 from shmtransport._store.arguments import Data, each_to_bytes, to_bytes, to_integer
 from shmtransport._store.line import GRACE_SECONDS, Line, Timeout
 from shmtransport._store.master import Master
@@ -53,7 +53,12 @@ class Client:
         if running:
             self.pipe = reach_running(str(address), set_up, deadline)
         else:
-            self.pipe = reach(address, set_up, deadline)
+            try:
+                self.pipe = reach(address, set_up, deadline)
+            except TimeoutError as error:
+                if isinstance(error.__cause__, TimeoutError | ConnectionResetError):
+                    raise TimeoutError(f"{error}. Note that {TCPSTORE_HINT}") from None
+                raise
         line = Line(self.pipe, f"the store at {host}:{self.port}")
         self._ask = line.ask
         # The master waits for its writes, so that it may exit at once without taking them along.

@@ -1,6 +1,7 @@
 """A store's port: it lets clients in, and hands them to the server."""
 
 import contextlib
+import errno
 import os
 import socket
 import threading
@@ -14,7 +15,7 @@ from shmtransport._options import Options
 from shmtransport._reception import Host, Reception
 from shmtransport._server_socket import ServerSocket
 from shmtransport._store import descriptors
-from shmtransport._store.admission import meet
+from shmtransport._store.admission import TCPSTORE_HINT, meet
 from shmtransport._store.server import Server
 
 _SET_UP_DESCRIPTORS = 4  # for each client, at the peak
@@ -86,9 +87,14 @@ async def _turn_away(sock: socket.socket) -> None:
 
 
 def _listen(port: int, descriptor: int | None) -> ServerSocket:
-    if descriptor is None:
+    if descriptor is not None:
+        return ServerSocket.taking_over(descriptor, port)
+    try:
         return ServerSocket.on_every_interface(port)
-    return ServerSocket.taking_over(descriptor, port)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE and str(port) == os.environ.get("MASTER_PORT"):
+            raise OSError(error.errno, f"{error.strerror}. Note that {TCPSTORE_HINT}") from None
+        raise
 
 
 def _own_address(sock: socket.socket) -> TcpAddress:

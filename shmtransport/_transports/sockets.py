@@ -86,10 +86,11 @@ async def _accept_invitation(tcp: Exchange, cleanup: contextlib.ExitStack) -> Ex
 
 async def _check_token(unix: Exchange, wanted: str) -> None:
     """The other end has said that its token is sent, so a stranger's silence is not waited for."""
+    if unix.peek(1) is None:
+        raise UnavailableError(_INTERCEPTED)
     try:
-        unix.sock.recv(1, socket.MSG_PEEK)
         token = (await expect(unix, "token"))["token"]
-    except (BlockingIOError, ProtocolError):
+    except ProtocolError:
         raise UnavailableError(_INTERCEPTED) from None
     if not hmac.compare_digest(token.encode(), wanted.encode()):
         raise UnavailableError(_INTERCEPTED)

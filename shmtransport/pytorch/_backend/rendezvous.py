@@ -9,7 +9,6 @@ import time
 
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from shmtransport._group.forming import wait_of
 from shmtransport._options import Deadline
 
 _LATEST = "shm/latest"
@@ -43,7 +42,7 @@ def fresh_store(store: Store, rank: int, size: int, timeout: float) -> Store:
 
 def _hear(store: Store, key: str, speaker: int, deadline: Deadline) -> str:
     try:
-        store.wait([key], wait_of(deadline))
+        store.wait([key], deadline.for_a_store())
         return store.get(key).decode()
     except Exception as error:
         error.add_note(f"The shm backend was waiting for rank {speaker} to join the group.")

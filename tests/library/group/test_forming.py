@@ -6,7 +6,7 @@ import pytest
 import shmtransport
 from groups import LAYOUTS, DictStore, formed, on_all, outcomes
 from shmtransport import Group
-from support import PATIENCE, run, with_shm
+from support import PATIENCE, run, running, with_shm
 
 
 def transports(group):
@@ -95,6 +95,24 @@ def test_the_timeout_bounds_the_wait_for_a_rank_that_never_comes():
         pytest.raises(TimeoutError, match="waiting for rank 1 to join"),
     ):
         Group(store, 0, 2, 0.05)
+
+
+@pytest.mark.parametrize("victim", [0, 1, 2])
+@pytest.mark.parametrize("topic", ["address", "berth", "paired"])
+def test_a_rank_that_is_killed_while_the_group_forms_fails_the_others(topic, victim):
+    source = """
+        store = shmtransport.Store("127.0.0.1", int(sys.argv[1]))
+        post = store.set
+        store.set = lambda key, value: os._exit(9) if sys.argv[2] in key else post(key, value)
+        shmtransport.Group(store, int(sys.argv[3]), 3)
+    """
+    with (
+        shmtransport.Store("127.0.0.1", 0, is_master=True) as store,
+        running(source, store.port, topic, victim) as process,
+    ):
+        errors = outcomes(lambda rank: Group(store, rank, 3, PATIENCE), {0, 1, 2} - {victim})
+    assert all(isinstance(error, shmtransport.TransportError) for error in errors)
+    assert all(f"rank {victim} (pid {process.pid} " in str(error) for error in errors)
 
 
 def test_ranks_that_disagree_on_the_size_are_told():

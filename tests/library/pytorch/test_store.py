@@ -8,6 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
+from shmtransport._store import admission
 from shmtransport.pytorch import Store
 from support import KEY, PATIENCE, in_namespaces, in_thread, run, running, wait_until
 
@@ -273,3 +274,25 @@ def test_without_torch_the_extra_is_named():
             print(error)
     """
     assert "pip install '.[torch]'" in run(source)
+
+
+@pytest.mark.parametrize("use_libuv", [True, False])
+def test_a_client_that_dials_a_tcpstore_is_told_so(use_libuv, monkeypatch, caplog):
+    monkeypatch.setattr(admission, "_SILENCE_SECONDS", 0.05)
+    theirs = dist.TCPStore("127.0.0.1", 0, is_master=True, use_libuv=use_libuv)
+    with pytest.raises(dist.DistNetworkError, match="TCPStore, which torchrun runs"):
+        Store("127.0.0.1", theirs.port, timeout=timedelta(seconds=1))
+    if use_libuv:  # which stays silent, where the older one hangs up
+        assert "TCPStore, which torchrun runs" in caplog.text
+
+    monkeypatch.setenv("MASTER_PORT", str(theirs.port))
+    with pytest.raises(dist.DistNetworkError, match=r"in use.*TCPStore, which torchrun runs"):
+        Store("127.0.0.1", theirs.port, is_master=True)
+
+
+def test_a_master_that_a_tcpstore_dials_says_so(caplog):
+    ours = Store("127.0.0.1", 0, is_master=True)
+    with pytest.raises(dist.DistError):
+        dist.TCPStore("127.0.0.1", ours.port, timeout=timedelta(milliseconds=200))
+    wait_until(lambda: "turned away: torch's TCPStore" in caplog.text)
+    ours.close()
