@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Protocol
+from typing import Any, Protocol
 
 from typing_extensions import Buffer
 
+from shmtransport import _native
+
 EVERYONE = -1
+DTYPE_BYTES = 16
 
 
 class Medium(Protocol):
@@ -54,3 +57,23 @@ def as_bytes(buffer: Buffer, *, writable: bool = False) -> memoryview:
     if writable and view.readonly:
         raise TypeError("a buffer that receives must be writable")
     return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def dtype_of(given: str | None, *arguments: Any) -> str:
+    """The one dtype of these buffers, or lists of them, in at most `DTYPE_BYTES`."""
+    if not isinstance(given, str | None):
+        raise TypeError(f'dtype must be a name such as "float32", not {given!r}')
+    if given:
+        return given.encode("ascii")[:DTYPE_BYTES].decode()
+    found = set()
+    for argument in arguments:
+        for buffer in argument if isinstance(argument, list | tuple) else [argument]:
+            if buffer is not None:
+                try:
+                    found.add(_native.dtype_of(buffer))
+                except TypeError:  # it can be moved, though not reduced
+                    as_bytes(buffer)
+                    found.add(ascii(memoryview(buffer).format)[:DTYPE_BYTES])
+    if len(found) != 1:
+        raise TypeError(f"the buffers must have one dtype, not {sorted(found)}; or pass dtype=")
+    return found.pop()

@@ -1,13 +1,8 @@
 """The store as a `torch.distributed.Store`, with TCPStore's arguments and errors."""
 
-import atexit
 import contextlib
 import math
 import operator
-import os
-import threading
-import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn, Self, TypeVar
@@ -20,8 +15,7 @@ from shmtransport._selection import Selection
 from shmtransport._store.arguments import Data
 from shmtransport._store.client import Client, WorkersMissingError, store_options
 from shmtransport._store.line import NotANumberError, QueueEmptyError
-from shmtransport._threads import Thread
-from shmtransport.pytorch._holders import held_by_torch
+from shmtransport.pytorch import _store_lifetime as lifetime
 
 T = TypeVar("T")
 
@@ -35,12 +29,6 @@ _ERRORS: dict[type[Exception], type[Exception]] = {
     UnicodeEncodeError: TypeError,
 }
 _OURS = tuple(_ERRORS)
-
-_WATCH_SECONDS = 0.05
-
-_letting_go: dict[int, threading.RLock] = {}  # by pid, as a fork may catch one locked
-_open_clients: set[Client] = set()
-_kept_for_torch: set["Store"] = set()
 
 
 class Store(TorchStore):
@@ -71,7 +59,7 @@ class Store(TorchStore):
         self.set_timeout(_DEFAULT_TIMEOUT if timeout is None else _checked(timeout))
         if world_size is not None and operator.index(world_size) < 0:
             world_size = None
-        _let_go()
+        lifetime.let_go()
         with _connecting():
             client = Client.open(
                 host_name,
@@ -88,7 +76,7 @@ class Store(TorchStore):
 
     def _attach(self, client: Client) -> None:
         self._client = client
-        _open_clients.add(client)
+        lifetime.open_clients.add(client)
 
     def _seconds(self) -> float:
         # Never cached: a PrefixStore changes it without a call to Python.
@@ -184,7 +172,7 @@ class Store(TorchStore):
         self._call(self._client.barrier, key, world_size, timeout=timeout)
 
     def clone(self) -> Self:
-        _let_go()
+        lifetime.let_go()
         twin = type(self).__new__(type(self))
         TorchStore.__init__(twin)
         twin.set_timeout(self.timeout)  # type: ignore[attr-defined]
@@ -194,18 +182,11 @@ class Store(TorchStore):
 
     def close(self) -> None:
         """Close now, without waiting for the last reference to go."""
-        _open_clients.discard(self._client)
-        self._client.close()
+        lifetime.close(self._client)
 
     def __del__(self) -> None:
-        if "_client" in self.__dict__ and self._client in (_open_clients or ()):
-            if held_by_torch(self):
-                is_first = not _kept_for_torch
-                _kept_for_torch.add(self)
-                if is_first:
-                    Thread(_watch_kept)
-            else:
-                self.close()
+        if "_client" in self.__dict__ and lifetime and lifetime.open_clients:  # None at exit
+            lifetime.drop(self)
 
     def __repr__(self) -> str:
         return f"<shmtransport.pytorch.Store at {self.host}:{self.port} over {self.transport}>"
@@ -237,33 +218,3 @@ def _connecting() -> Iterator[None]:
         raise dist.DistStoreError(str(error)) from error
     except (OSError, PeerClosedError, PeerDiedError) as error:
         raise dist.DistNetworkError(str(error)) from error
-
-
-def _let_go() -> None:
-    """Close the stores that neither torch nor Python holds any more."""
-    # A new master waits here, if the watcher is closing the last one on its port just now.
-    with _letting_go.setdefault(os.getpid(), threading.RLock()):
-        for kept in [weakref.ref(each) for each in list(_kept_for_torch)]:
-            if (store := kept()) and not held_by_torch(store):
-                client = store._client
-                _kept_for_torch.discard(store)
-                del store
-                if store := kept():
-                    _kept_for_torch.add(store)
-                else:
-                    _open_clients.discard(client)
-                    client.close()
-
-
-def _watch_kept() -> None:
-    """A master that lingered would answer those who have come for its successor."""
-    while _kept_for_torch and _open_clients:
-        time.sleep(_WATCH_SECONDS)
-        _let_go()
-
-
-@atexit.register
-def _close_all() -> None:
-    with contextlib.ExitStack() as closing:
-        while _open_clients:
-            closing.callback(_open_clients.pop().close)

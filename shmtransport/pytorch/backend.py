@@ -213,7 +213,7 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         tensor = tensors.settled(single(inputs))
         dtype = DTYPE_NAMES[tensors.common_dtype(tensors.listed(tensor))]
         staging = tensors.Staging(None, tensor)
-        post = functools.partial(self._group._post_send, staging.read, to, tag, dtype)
+        post = functools.partial(self._group._messages.post_send, staging.read, to, tag, dtype)
         posted = self._guarded(post)
         if posted.done() and not posted.exception():
             return Finished(list(inputs), self._callbacks)
@@ -225,7 +225,9 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         tensor = tensors.settled(single(outputs))
         dtype = DTYPE_NAMES[tensors.common_dtype(tensors.listed(tensor))]
         staging = tensors.Staging(tensor, None)
-        post = functools.partial(self._group._post_receive, staging.written, source, tag, dtype)
+        post = functools.partial(
+            self._group._messages.post_receive, staging.written, source, tag, dtype
+        )
         posted = self._guarded(post)
 
         def take() -> int:

@@ -53,8 +53,8 @@ def test_a_receive_that_times_out_or_is_cancelled_loses_nothing():
         receiver.timeout = 0.01
         with pytest.raises(TimeoutError, match="tag 3 came from rank 0 "):
             take(receiver, 2, 0, 3)
-        assert receiver._post_receive(bytearray(2), 0, 3, None).cancel()
-        later = receiver._post_receive(buffer := bytearray(2), None, 3, None)
+        assert receiver._messages.post_receive(bytearray(2), 0, 3, None).cancel()
+        later = receiver._messages.post_receive(buffer := bytearray(2), None, 3, None)
         sender.send(b"hi", 1, 3)
         assert (later.result(PATIENCE), buffer) == (0, b"hi")
 
@@ -92,7 +92,7 @@ def test_the_oldest_receive_that_fits_gets_the_message():
     with formed([0, 0, 0]) as (first, second, receiver):
         buffers = [bytearray(1) for _ in range(4)]
         receipts = [
-            receiver._post_receive(buffer, source, 0, None)
+            receiver._messages.post_receive(buffer, source, 0, None)
             for buffer, source in zip(buffers, [1, None, 0, None], strict=True)
         ]
         for content in (b"a", b"b", b"c"):
@@ -112,10 +112,12 @@ def test_open_receives_are_not_searched_and_cancelled_ones_are_not_kept():
             return trace
 
         with formed([0]) as (group,):
-            others = [group._post_receive(bytearray(), 0, 1 + n, None) for n in open_receives]
+            others = [
+                group._messages.post_receive(bytearray(), 0, 1 + n, None) for n in open_receives
+            ]
             sys.settrace(trace)
             try:
-                receipt = group._post_receive(bytearray(), 0, 0, None)
+                receipt = group._messages.post_receive(bytearray(), 0, 0, None)
                 group.send(b"", 0)
             finally:
                 sys.settrace(None)
