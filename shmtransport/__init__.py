@@ -1,6 +1,7 @@
 """Pipes, broadcast and collectives: over shared memory where it works, else over sockets."""
 
-import importlib
+import importlib as _importlib
+import typing as _typing
 
 from shmtransport._connect import connect
 from shmtransport._errors import (
@@ -16,12 +17,15 @@ from shmtransport._errors import (
     ProtocolError,
     TransportError,
 )
-from shmtransport._group import Group
 from shmtransport._listener import Listener, listen
 from shmtransport._pipe import Pipe
-from shmtransport._queue import Handle, MessageQueue
 from shmtransport._selection import TRANSPORTS
-from shmtransport._store import Store
+
+if _typing.TYPE_CHECKING:
+    from shmtransport import pytorch as pytorch
+    from shmtransport._group import Group
+    from shmtransport._queue import Handle, MessageQueue
+    from shmtransport._store import Store
 
 __all__ = [
     "TRANSPORTS",
@@ -46,8 +50,20 @@ __all__ = [
     "listen",
 ]
 
+# Loaded when they are asked for: together they take longer than all the rest, and torch far longer.
+_HOMES = {"Group": "_group", "Handle": "_queue", "MessageQueue": "_queue", "Store": "_store"}
 
-def __getattr__(name: str) -> object:
-    if name == "pytorch":  # not before it is asked for, because torch is slow to load
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name == "pytorch":
+            return _importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]

@@ -56,3 +56,8 @@ class BufferTooSmallError(TransportError):
     def __init__(self, message: str, needed: int = 0) -> None:
         super().__init__(message)
         self.needed = needed
+
+
+# Tracebacks and pickles then use the public names, which do not move.
+for _each in (TransportError, *TransportError.__subclasses__()):
+    _each.__module__ = "shmtransport"
