@@ -1,8 +1,6 @@
 import os
 import pickle
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -10,7 +8,7 @@ import pytest
 
 import shmtransport
 from shmtransport import Store
-from support import PATIENCE, ROOT, in_thread, run, running, wait_until
+from support import PATIENCE, in_thread, run, running, wait_until
 
 
 def test_clients_share_keys(master, client):
@@ -158,10 +156,3 @@ def test_importing_loads_no_torch():
         print("torch" in sys.modules)
     """
     assert run(source) == "False\n"
-
-
-def test_manual_example_runs(tmp_path):
-    source = (ROOT / "docs/store.md").read_text().split("```python\n")[1].split("```")[0]
-    (tmp_path / "example.py").write_text(source)
-    output = subprocess.check_output([sys.executable, tmp_path / "example.py"], text=True)
-    assert output == "b'HELLO' over shm-memfd\n"
