@@ -3,6 +3,7 @@
 `python -m shmtransport.pytorch.rpc` builds the plugin ahead of its first use.
 """
 
+import contextlib
 import dataclasses
 import functools
 import secrets
@@ -19,11 +20,12 @@ from shmtransport.pytorch._broker import Broker, Connection
 
 __all__ = ["Connection", "backend_options", "connections"]
 
+_WORKER_KEY = "shmtransport/worker/{}"
 _brokers: list[Broker] = []  # the latest agent's
 
 
 class _BackendOptions(TensorPipeRpcBackendOptions):
-    pipe_options: Options
+    _pipe_options: Options
 
 
 def backend_options(
@@ -40,7 +42,7 @@ def backend_options(
     _watch_for_agents()
     # Any other channel would take tensors past the transport.
     options = _BackendOptions(_transports=[_plugin.NAME], _channels=["basic"], **tensorpipe_options)
-    options.pipe_options = pipe_options
+    options._pipe_options = pipe_options
     return options
 
 
@@ -62,12 +64,29 @@ def _watch_for_agents() -> None:
             return start()
         if options.device_maps or options.devices:
             raise ValueError("shmtransport carries CPU tensors only; leave out the device options")
-        broker = Broker(_with_key(options.pipe_options, keywords["store"]))
+        store = keywords["store"]
+        broker = Broker(_with_key(options._pipe_options, store))
         _brokers[:] = [broker]
+        store.set(_WORKER_KEY.format(keywords["rank"]), "")
         with broker.offered(keywords["name"]):
-            return start()
+            try:
+                return start()
+            except Exception as error:
+                _name_stock_workers(error, store, keywords["world_size"] or 0)
+                raise
 
     backend_registry.init_backend = init_backend
+
+
+def _name_stock_workers(error: Exception, store: Any, world_size: int) -> None:
+    """Of those, TensorPipe says only "unsupported transport"."""
+    with contextlib.suppress(RuntimeError):  # the store may be what failed
+        ranks = [rank for rank in range(world_size) if not store.check([_WORKER_KEY.format(rank)])]
+        if ranks:
+            error.add_note(
+                f"Ranks {ranks} have not come with shmtransport's backend_options(). Every worker "
+                "needs them: stock RPC cannot talk to this one."
+            )
 
 
 def _with_key(options: Options, store: Any) -> Options:

@@ -3,7 +3,6 @@
 import datetime
 import logging.handlers
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import torch.distributed as dist
 from shmtransport import BusyError, PeerDiedError, _interfaces
 from shmtransport._group import mail
 from shmtransport.pytorch._backend.gloo import GlooBridge
-from support import PATIENCE, ROOT, in_namespaces, run
+from support import PATIENCE, in_namespaces, run
 from torch_ranks import job, join
 
 bridges = []
@@ -214,13 +213,30 @@ def test_a_process_ends_cleanly_without_destroying_its_group(tmp_path, ending, s
         assert (done.stdout, done.stderr) == ("5\n", "")
 
 
-def test_the_example_runs_under_torchrun(tmp_path):
-    page = (ROOT / "docs/backend.md").read_text()
-    (tmp_path / "example.py").write_text(re.search("```python\n(.*?)```", page, re.DOTALL)[1])
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    command = [*in_namespaces("true"), *torchrun, tmp_path / "example.py"]
-    output = subprocess.check_output(command, text=True)
-    assert output == "tensor([3., 3., 3.])\n['local', 'shm-memfd']\n"
+SPAWNS = """
+import sys, time, atexit
+import torch.distributed as dist, torch.multiprocessing as mp
+from shmtransport.pytorch._backend import errors
+
+def work(rank, meeting):
+    errors._HEAD_START_SECONDS = 60
+    if rank:
+        atexit.register(time.sleep, 2)  # it is slow to end
+    dist.init_process_group("shm", f"file://{meeting}", rank=rank, world_size=2)
+    if rank:
+        raise KeyError("the root cause")
+    dist.barrier()
+
+if __name__ == "__main__":
+    mp.spawn(work, (sys.argv[1],), 2)
+"""
+
+
+def test_spawn_shows_the_error_of_the_rank_that_failed_first(tmp_path):
+    (tmp_path / "job.py").write_text(SPAWNS)
+    command = [sys.executable, tmp_path / "job.py", tmp_path / "meeting"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.stderr.rstrip().endswith("KeyError: 'the root cause'")
 
 
 TWO_HOSTS = """

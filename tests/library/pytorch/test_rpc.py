@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -119,6 +120,20 @@ def test_rrefs_and_autograd(join):
         rpc.shutdown()
 
     assert exit_codes(call, serving(join)) == [0, 0]
+
+
+def test_a_worker_that_was_left_on_stock_rpc_is_named(join):
+    def moved():
+        with pytest.raises((ValueError, RuntimeError), match=r"Ranks \[1\] have not come with"):
+            join(0, rpc_timeout=1)
+        os._exit(0)
+
+    def forgotten():
+        with contextlib.suppress(ValueError, RuntimeError):
+            join(1, make=rpc.TensorPipeRpcBackendOptions)
+        os._exit(0)
+
+    assert exit_codes(moved, forgotten) == [0, 0]
 
 
 def test_killed_worker_fails_calls_that_have_no_timeout(join, transport):
