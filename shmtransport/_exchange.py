@@ -9,6 +9,7 @@ import errno
 import os
 import select
 import socket
+import threading
 from collections.abc import Coroutine, Generator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -30,13 +31,15 @@ class Wait:
 
 
 def run(steps: Coroutine[Any, None, T], deadline: Deadline) -> T:
+    # Only the main thread has signals to look for, and a crowd of others would fight for the GIL.
+    nap = 0.1 if threading.get_ident() == threading.main_thread().ident else 1.0
     try:
         while True:
             wait: Wait = steps.send(None)
             poller = select.poll()
             poller.register(wait.sock, wait.events)
             patience = Deadline(wait.seconds)
-            while not (poller.poll(1000 * deadline.left(at_most=0.1)) or patience.passed):
+            while not (poller.poll(1000 * deadline.left(at_most=nap)) or patience.passed):
                 if deadline.passed:
                     raise TimeoutError(errno.ETIMEDOUT, "no answer")
     except StopIteration as end:

@@ -1,6 +1,7 @@
 """From a TCP connection to a store's pipe, for ends that have the key or are the same user."""
 
 import contextlib
+import functools
 import logging
 import select
 import socket
@@ -37,11 +38,15 @@ class _HearingMaster(Exchange):
     async def receive(self) -> Message:
         await Wait(self.sock, select.POLLIN, _SILENCE_SECONDS)
         if self.peek(1) is None:
-            place = TcpAddress(*self.sock.getpeername()[:2])
-            logging.getLogger("shmtransport").warning(
-                "still waiting for the store at %s to answer. Note that %s", place, TCPSTORE_HINT
-            )
+            _warn_of_silence(TcpAddress(*self.sock.getpeername()[:2]))
         return await super().receive()
+
+
+@functools.cache  # once, however many clients this process has
+def _warn_of_silence(place: TcpAddress) -> None:
+    logging.getLogger("shmtransport").warning(
+        "still waiting for the store at %s to answer. Note that %s", place, TCPSTORE_HINT
+    )
 
 
 class _HearingClient(Exchange):
