@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from docs.examples import EXAMPLES, OUTPUT
+from support import ROOT
 
 _CLAIMS = tomllib.loads(Path(__file__).with_name("claims.toml").read_text())
 _NEEDS_RANKS = re.compile(r"init_process_group|init_rpc")
@@ -44,8 +45,8 @@ class Plan:
 
 
 def plan_for(example):
-    if tier := _CLAIMS["pages"].get(example.page):
-        return Plan([Step(example.page, run_by=tier)])
+    if _is_run_by_the_image_tier(example):
+        return Plan([])
     if example.language not in _BY_LANGUAGE:
         raise UnclaimedError(f"nothing runs the language {example.language!r}")
     plan = _BY_LANGUAGE[example.language](example)
@@ -64,6 +65,13 @@ def examples_to_run(*, long):
             return False
 
     return [example for example in EXAMPLES if is_long(example) == long]
+
+
+def _is_run_by_the_image_tier(example):
+    """That tier takes a block from its page with `documented("words in it")`, and runs it."""
+    sources = "".join(file.read_text() for file in ROOT.glob("tests/image/*.py"))
+    asked = re.findall(r'\.documented\("(.+?)"\)', sources)
+    return example.page == "docs/image.md" and any(words in example.text for words in asked)
 
 
 def _claim(kind, text):

@@ -66,5 +66,5 @@ def shows(shown, output):
 def is_run_by(pattern, command):
     """Whether one of these files has that command: whole, and not in a comment."""
     lines = [line for file in ROOT.glob(pattern) for line in file.read_text().splitlines()]
-    whole = rf"^[^#]*(?<![\w/]){re.escape(command)}( -- .*| ;;| job .*|\".*)?$"
+    whole = rf"^[^#]*(?<![\w/]){re.escape(command)}( -- .*| ;;| job .*)?$"
     return any(re.search(whole, line) for line in lines)
