@@ -30,3 +30,10 @@ def test_links_lead_somewhere():
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             slugs = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
             assert anchor in slugs, link
+
+
+def test_nothing_installs_the_project_by_name():
+    """It is not on PyPI, where that name would find nothing, or a stranger's package."""
+    by_name = re.compile(r"shmtransport\[|pip install ['\"]?shmtransport")
+    files = [*PAGES, *ROOT.glob("shmtransport/**/*.py"), *ROOT.glob("harness/shmharness/**/*.py")]
+    assert [file for file in files if by_name.search(file.read_text())] == []
