@@ -11,7 +11,7 @@ from shmtransport._sockets import no_fork
 from shmtransport._transports.base import Link
 
 _CLOSE_SECONDS = 30.0
-_HASTY_CLOSE_SECONDS = 1.0
+HASTY_CLOSE_SECONDS = 1.0
 
 FAILURES: dict[str, tuple[type[Exception], str]] = {
     "peer-closed": (_errors.PeerClosedError, "{peer} closed the pipe"),
@@ -112,15 +112,15 @@ class Pipe(_native.Endpoint):
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         if _exits.is_failure(error):
-            self._abort()
+            self._leave(HASTY_CLOSE_SECONDS)
         else:
             self.close()
 
     def __del__(self) -> None:
         if self._outlives_a_crash:
-            self._abort()
+            self._leave(HASTY_CLOSE_SECONDS)
         try:
-            self.close(_HASTY_CLOSE_SECONDS)
+            self.close(HASTY_CLOSE_SECONDS)
         except (_errors.TransportError, TimeoutError) as error:
             warnings.warn(f"a pipe was never closed: {error}", RuntimeWarning, stacklevel=1)
 

@@ -36,6 +36,7 @@ struct shmt_channel {
     int socket;
     uint64_t max_message_bytes;
     bool forked;
+    bool failed;        /* `finish` still delivers, but says no goodbye */
     uint64_t bytes_out; /* of whole and unfinished messages: it shows whether the peer reads */
 
     /* Lets a sender have a last look before a message becomes certain. While this is not

@@ -375,7 +375,7 @@ static shmt_status stream_finish(shmt_channel *channel, bool last_try) {
         widen(self);
     }
     discard_input(self);
-    shmt_status goodbye = write_goodbye(self);
+    shmt_status goodbye = channel->failed ? SHMT_OK : write_goodbye(self);
     bool unconfirmed = self->tcp && self->out.any_committed &&
                        shmt_tcp_unconfirmed(channel->socket) > self->out.since_commit;
     if (unconfirmed || !self->out.goodbye_until)
@@ -387,6 +387,7 @@ static shmt_status stream_finish(shmt_channel *channel, bool last_try) {
         return unread ? cause_of_loss(self) : SHMT_OK;
     }
     if (unconfirmed) return SHMT_AGAIN;
+    if (channel->failed) return SHMT_OK;
     bool stuck = goodbye == SHMT_AGAIN || (self->tcp && shmt_tcp_has_unsent(channel->socket));
     return stuck && !last_try && shmt_now() < self->out.goodbye_until ? SHMT_AGAIN : SHMT_OK;
 }

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from shmtransport import _errors, _native
 from shmtransport._group.pigeonholes import Pigeonholes, Slot
 from shmtransport._options import Deadline
-from shmtransport._pipe import Pipe
+from shmtransport._pipe import HASTY_CLOSE_SECONDS, Pipe
 from shmtransport._threads import Thread
 
 MOST_UNCLAIMED_BYTES = 256 << 20  # from one rank; beyond that, its sends wait
@@ -203,9 +203,11 @@ class Mail:
         if self._thread:
             self._thread.join()
         self._fail_claims()
+        if not goodbye:
+            deadline = Deadline(HASTY_CLOSE_SECONDS)
         with contextlib.ExitStack() as each:
             for pipe in self._pipes.values():
-                each.callback(_hang_up, pipe, deadline) if goodbye else each.callback(pipe._abort)
+                each.callback(_hang_up, pipe, deadline, goodbye=goodbye)
             each.callback(self._close_board)
 
     def _close_board(self) -> None:
@@ -213,6 +215,6 @@ class Mail:
         self._board.close()
 
 
-def _hang_up(pipe: Pipe, deadline: Deadline) -> None:
+def _hang_up(pipe: Pipe, deadline: Deadline, *, goodbye: bool) -> None:
     with contextlib.suppress(_errors.TransportError):  # a death that mattered has been raised
-        pipe.close(deadline.left())
+        (pipe.close if goodbye else pipe._leave)(deadline.left())

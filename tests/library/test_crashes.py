@@ -1,5 +1,6 @@
 """An end that an exception cuts short must not pass for one that finished."""
 
+import contextlib
 import os
 import pickle
 
@@ -7,7 +8,7 @@ import pytest
 
 import shmtransport
 from shmtransport import PeerClosedError, PeerDiedError
-from support import CLOG, PATIENCE, listen, running
+from support import CLOG, PATIENCE, connected, in_thread, listen, running, wait_until
 
 # How the holder of `end` goes, and what its peer then gets.
 ENDINGS = {
@@ -39,6 +40,33 @@ def test_a_pipe_delivers_and_then_tells_how_it_ended(transport, ending, error):
     assert pipe.recv(PATIENCE) == bytes(50_000)
     with pytest.raises(error):
         pipe.recv(PATIENCE)
+
+
+def test_a_failing_tcp_end_with_unread_input_waits_for_what_it_sent(monkeypatch):
+    """A bare close would reset the connection, and drop what the kernel had not sent yet."""
+    monkeypatch.setattr("shmtransport._pipe.HASTY_CLOSE_SECONDS", PATIENCE)
+    with connected("tcp") as (near, far):
+        far.send(b"never read")
+        assert near.poll(PATIENCE)
+        far.send(b"nor this, which stays in the kernel")
+        with contextlib.suppress(TimeoutError):
+            while True:
+                near.send(bytes(10_000), 0)
+        sent = near.stats.messages_sent
+        with in_thread(near.__exit__, ValueError, ValueError(), None):
+            wait_until(lambda: is_closed(near))
+            for _ in range(sent):
+                assert far.recv(PATIENCE) == bytes(10_000)
+            with pytest.raises(PeerDiedError):
+                far.recv(PATIENCE)
+
+
+def is_closed(pipe):
+    try:
+        pipe.fileno()
+    except shmtransport.ClosedError:
+        return True
+    return False
 
 
 @each_ending

@@ -91,6 +91,13 @@ PyObject *endpoint_abort(Endpoint *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static PyObject *endpoint_leave(Endpoint *self, PyObject *timeout) {
+    /* What is in a ring outlives us. */
+    if (!self->channel || self->channel->link->in_memory) return endpoint_abort(self, NULL);
+    self->channel->failed = self->told_of_end = true;
+    return endpoint_close(self, timeout);
+}
+
 static PyObject *endpoint_detach(Endpoint *self, PyObject *unused) {
     (void)unused;
     if (check_open(self)) return NULL;
@@ -135,6 +142,7 @@ static PyMethodDef methods[] = {
     METHOD("_offer", endpoint_offer, FAST, NULL),
     METHOD("_recv_block", endpoint_recv_block, FAST, NULL),
     METHOD("_close", endpoint_close, METH_O, NULL),
+    METHOD("_leave", endpoint_leave, METH_O, NULL),
     METHOD("_abort", endpoint_abort, METH_NOARGS, NULL),
     METHOD("_detach", endpoint_detach, METH_NOARGS, NULL),
     METHOD("_counters", endpoint_counters, METH_NOARGS, NULL),
