@@ -10,7 +10,7 @@ from docker.models.containers import RUN_CREATE_KWARGS, RUN_HOST_CONFIG_KWARGS
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from shmharness import matrix, matrix_schema, report, results
+from shmharness import checker, matrix, matrix_schema, report, results
 from shmharness.cell import Cell, Conditions
 from shmharness.engines.docker_line import PASS_THROUGH, run_line
 from shmharness.errors import CannotRunError
@@ -155,6 +155,15 @@ def test_files_of_format_1_open_whole():
     )
     assert matrix.load(str(folder / "matrix.toml")) == [cell.spec for cell in read.cells]
     assert all(matrix.recheck(cell.spec, cell.id, "") == cell.spec for cell in read.cells)
+
+
+def test_a_history_of_format_1_is_judged_as_when_it_was_stored():
+    lines = (STORED / "format-1" / "history.jsonl").read_text().splitlines()
+    events = [json.loads(line) for line in lines]
+    judgement = checker.judge(events)
+    assert (judgement.problems, len(judgement.faults), judgement.messages) == ([], 1, 22)
+    events.remove(next(event for event in events if event["kind"] == "received"))
+    assert checker.judge(events).problems
 
 
 def test_stored_cell_is_held_to_the_rules_of_a_matrix():
