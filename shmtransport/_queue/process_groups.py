@@ -18,6 +18,11 @@ class Ranks:
             self.rank, self.size = group.rank, group.world_size
         elif self._dist and (group is None or isinstance(group, self._dist.ProcessGroup)):
             self.rank, self.size = self._dist.get_rank(group), self._dist.get_world_size(group)
+        elif not self._dist:
+            raise TypeError(
+                f"pg must be a process group, not {group!r}, and torch (the extra `torch`) is not "
+                "loaded; MessageQueue(n_reader, n_local_reader) needs none"
+            )
         else:
             raise TypeError(f"pg must be a process group that this rank is in, not {group!r}")
 

@@ -11,7 +11,9 @@ if not importlib.util.find_spec("torch"):
     )
 
 if TYPE_CHECKING:
-    from shmtransport.pytorch._store import Store as Store
+    from shmtransport.pytorch._store import Store
+
+__all__ = ["Store"]
 
 
 def __getattr__(name: str) -> Any:

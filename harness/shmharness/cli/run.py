@@ -51,7 +51,7 @@ def run(
     as_json: bool,
     **lists: tuple[str, ...],
 ) -> int:
-    """Run your own command over container conditions, and explain each failure."""
+    """Run your own command over container conditions."""
     from shmharness import matrix
     from shmharness.cli.execute import execute
 

@@ -21,7 +21,7 @@ def open_engine(name: str | None, image: str | None) -> Iterator[Engine]:
     if name == "namespaces":
         if image:
             raise CannotRunError("--image needs Docker, so it cannot go with --engine namespaces")
-        yield NamespaceEngine(f"not Docker, as asked. {_HOW_TO_GET_DOCKER}")
+        yield NamespaceEngine("not Docker, as asked")
         return
     with contextlib.ExitStack() as cleanup:
         try:
