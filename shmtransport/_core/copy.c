@@ -1,13 +1,35 @@
 #include "copy.h"
 
 #if defined(__x86_64__)
-#include <emmintrin.h>
+#include <immintrin.h>
 
 #include "cost.h"
 
 #define LINE 64
 /* One copy in this many goes the way that is losing, to see whether it still is. */
 #define TRIAL_EVERY 128
+
+__attribute__((target("avx2"))) static void copy_by_vectors(char *target, const char *source,
+                                                            size_t length) {
+    size_t done = -(uintptr_t)target % LINE;
+    memcpy(target, source, done);
+    for (; length - done >= 2 * LINE; done += 2 * LINE) {
+        const __m256i *from = (const void *)(source + done);
+        __m256i *to = (void *)(target + done);
+        __m256i first = _mm256_loadu_si256(from), second = _mm256_loadu_si256(from + 1),
+                third = _mm256_loadu_si256(from + 2), fourth = _mm256_loadu_si256(from + 3);
+        to[0] = first, to[1] = second, to[2] = third, to[3] = fourth;
+    }
+    memcpy(target + done, source + done, length - done);
+}
+
+/* glibc's memcpy may take `rep movsb` at these lengths, which AMD's cores run more slowly. */
+void shmt_copy_long(char *target, const char *source, size_t length) {
+    if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx2"))
+        copy_by_vectors(target, source, length);
+    else
+        memcpy(target, source, length);
+}
 
 void shmt_copy_past_cache(char *target, const char *source, size_t length) {
     size_t done = -(uintptr_t)target % LINE;
@@ -28,11 +50,15 @@ void shmt_copy_bulk(shmt_copier *copier, char *target, const char *source, size_
     if (bypass)
         shmt_copy_past_cache(target, source, length);
     else
-        memcpy(target, source, length);
+        shmt_copy_long(target, source, length);
     shmt_note_cost(bypass ? &copier->bypass_cost : &copier->plain_cost, started, length);
 }
 
 #else
+
+void shmt_copy_long(char *target, const char *source, size_t length) {
+    memcpy(target, source, length);
+}
 
 void shmt_copy_past_cache(char *target, const char *source, size_t length) {
     memcpy(target, source, length);

@@ -10,6 +10,7 @@
 #include <stdint.h>
 #include <string.h>
 
+#define SHMT_LONG_BYTES (2 * 1024)
 #define SHMT_BULK_BYTES (16 * 1024)
 
 /* Starts as zeros. */
@@ -18,12 +19,20 @@ typedef struct {
     unsigned copies;
 } shmt_copier;
 
+void shmt_copy_long(char *target, const char *source, size_t length); /* of SHMT_LONG_BYTES up */
 void shmt_copy_past_cache(char *target, const char *source, size_t length);
 void shmt_copy_bulk(shmt_copier *, char *target, const char *source, size_t length);
 
+static inline void shmt_copy_plainly(char *target, const char *source, size_t length) {
+    if (length < SHMT_LONG_BYTES)
+        memcpy(target, source, length);
+    else
+        shmt_copy_long(target, source, length);
+}
+
 static inline void shmt_copy(shmt_copier *copier, char *target, const char *source, size_t length) {
     if (length < SHMT_BULK_BYTES)
-        memcpy(target, source, length);
+        shmt_copy_plainly(target, source, length);
     else
         shmt_copy_bulk(copier, target, source, length);
 }

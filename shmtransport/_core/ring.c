@@ -159,7 +159,7 @@ static shmt_status ring_receive(shmt_channel *channel, char *buffer) {
         if (length >= UNCACHED_FROM_BYTES)
             shmt_copy_past_cache(buffer + *received, current_record(in)->payload, payload);
         else if (payload)
-            memcpy(buffer + *received, current_record(in)->payload, payload);
+            shmt_copy_plainly(buffer + *received, current_record(in)->payload, payload);
         *received += payload;
         advance(in, bytes);
         atomic_store(&self->mine->consumed, shmt_scramble(in->position));

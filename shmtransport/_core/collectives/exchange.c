@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../copy.h"
 #include "steps.h"
 
 #define OWN_PIECE_BYTES (8 << 20) /* between two looks for an interruption */
@@ -31,7 +32,8 @@ static void copy_in(const exchange *work, uint64_t base, size_t start, size_t en
     uint64_t place = 0, first;
     for (const shmt_span *part = work->parts; part < work->parts + work->part_count; part++) {
         size_t length = meet(place, part->length, base + start, base + end, &first);
-        if (length) memcpy(payload + (first - base), part->data + (first - place), length);
+        if (length)
+            shmt_copy_plainly(payload + (first - base), part->data + (first - place), length);
         place += part->length;
     }
 }
@@ -44,8 +46,9 @@ static void copy_out(const exchange *work, uint64_t base, size_t start, size_t e
         uint64_t place = details_of(self, sender)->with[self->me].start, first;
         size_t length = meet(place, target.length, base + start, base + end, &first);
         if (length)
-            memcpy(target.data + (first - place),
-                   shmt_filled_bank(self, sender) + work->offset + (first - base), length);
+            shmt_copy_plainly(target.data + (first - place),
+                              shmt_filled_bank(self, sender) + work->offset + (first - base),
+                              length);
     }
 }
 
