@@ -104,7 +104,9 @@ PyObject *endpoint_poll(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
 PyObject *endpoint_fileno(Endpoint *, PyObject *);
 
 /* broadcast.c. Sends all of a small message or, unless every reader is well and has room, none. */
-bool send_at_once(Endpoint *fanout, PyObject *message, uint64_t most_unread);
+bool send_at_once(Endpoint *fanout, shmt_part message, uint64_t most_unread);
+/* Returns the length of the pickle, or 0 if this is one for Python's pickler. */
+size_t pickle_plain(PyObject *value, char *buffer, size_t room);
 
 /* module.c */
 PyObject *block_from_bytes(PyObject *unshared);

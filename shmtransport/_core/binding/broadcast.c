@@ -27,9 +27,8 @@ static PyObject *fanout_seat(Endpoint *self, PyObject *arguments) {
     return PyErr_Format(PyExc_ValueError, "side %u cannot be seated", side);
 }
 
-bool send_at_once(Endpoint *self, PyObject *message, uint64_t most_unread) {
-    if (!is_open(self) || self->sending || !PyBytes_CheckExact(message)) return false;
-    shmt_part part = {PyBytes_AsString(message), (size_t)PyBytes_Size(message)};
+bool send_at_once(Endpoint *self, shmt_part part, uint64_t most_unread) {
+    if (!is_open(self) || self->sending) return false;
     shmt_channel *channel = self->channel;
     shmt_status status = shmt_fanout_await(channel, most_unread, part.length);
     if (status == SHMT_AGAIN && channel->link->spin(channel, SHMT_WRITABLE))

@@ -6,6 +6,8 @@
 
 #include <structmember.h>
 
+#define MOST_PLAIN_BYTES 512
+
 typedef struct {
     PyObject_HEAD
     PyObject *dump, *pickler, *stream, *buffers; /* those of a `Packer` */
@@ -40,11 +42,23 @@ static void enqueuer_dealloc(Enqueuer *self) {
     free_instance((PyObject *)self);
 }
 
+static bool has_sole_ring(Enqueuer *self) {
+    return self->sole_ring && PyObject_TypeCheck(self->sole_ring, fanout_type);
+}
+
+static bool sent_plainly(Enqueuer *self, PyObject *value) {
+    char pickle[MOST_PLAIN_BYTES];
+    shmt_part part = {pickle, has_sole_ring(self) ? pickle_plain(value, pickle, sizeof pickle) : 0};
+    return part.length && send_at_once((Endpoint *)self->sole_ring, part, self->most_unread);
+}
+
 static bool sent_at_once(Enqueuer *self) {
-    PyObject *ring = self->sole_ring;
-    return ring && PyObject_TypeCheck(ring, fanout_type) && !PyList_Size(self->buffers) &&
-           PyList_Size(self->stream) == 1 &&
-           send_at_once((Endpoint *)ring, PyList_GetItem(self->stream, 0), self->most_unread);
+    if (!has_sole_ring(self) || PyList_Size(self->buffers) || PyList_Size(self->stream) != 1)
+        return false;
+    PyObject *pickle = PyList_GetItem(self->stream, 0);
+    if (!PyBytes_CheckExact(pickle)) return false;
+    shmt_part part = {PyBytes_AsString(pickle), (size_t)PyBytes_Size(pickle)};
+    return send_at_once((Endpoint *)self->sole_ring, part, self->most_unread);
 }
 
 /* A new memo, because `clear_memo` would keep a large table, and wipe it each time. */
@@ -58,6 +72,7 @@ static PyObject *enqueuer_enqueue(Enqueuer *self, PyObject *const *arguments, Py
     if (count != 2 || !self->dump) return PyErr_Format(PyExc_TypeError, "bad use of an enqueuer");
     if (parse_timeout(arguments[1], &(Deadline){0})) return NULL;
     if (self->busy) return PyObject_CallMethod((PyObject *)self, "_refuse", NULL);
+    if (sent_plainly(self, arguments[0])) Py_RETURN_NONE;
     self->busy = true;
     PyObject *result = PyObject_CallFunctionObjArgs(self->dump, arguments[0], NULL);
     if (result && !sent_at_once(self)) {
