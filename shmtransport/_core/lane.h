@@ -83,6 +83,9 @@ static inline void write_record(lane *out, shmt_side *mine, shmt_cursor *source,
     atomic_store_explicit(&record->message_bytes, length, memory_order_relaxed);
     atomic_store_explicit(&record->tag, tag, memory_order_release);
     atomic_store(&mine->produced, shmt_scramble(out->position));
+    /* The next record's lines, while the writer would only wait for an answer. */
+    shmt_prefetch_to_write((char *)current_record(out) + SHMT_SLOT);
+    shmt_prefetch_to_write((char *)current_record(out) + 2 * SHMT_SLOT);
     out->sent += payload;
 }
 
