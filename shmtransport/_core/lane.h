@@ -8,6 +8,7 @@
 #include "ring_layout.h"
 
 #define RECORD_BYTES (64 * 1024)
+#define STREAMING_RECORD_BYTES (256 * 1024)
 #define SPLIT_FROM_BYTES (3 * 1024)
 
 /* The sending and the receiving thread each have their own. */
@@ -25,6 +26,7 @@ typedef struct {
     uint64_t sent;          /* bytes of the unfinished message */
     uint64_t wanted;        /* the room that the blocked send needs */
     uint64_t seen_consumed; /* the slowest reader's counter, when last read */
+    bool streaming;         /* the reader is behind, so it does not wait for this message */
     shmt_copier copier;
 } lane;
 
@@ -45,7 +47,8 @@ static inline uint32_t next_ticket(uint32_t *issued) { return 2 * ++*issued + 1;
 static inline uint64_t work_per_call(const lane *at) { return SHMT_WORK_PER_CALL + at->capacity; }
 
 static inline uint64_t largest_record(const lane *at) {
-    return shmt_min(RECORD_BYTES, at->capacity / 4 / SHMT_SLOT * SHMT_SLOT);
+    uint64_t most = at->streaming ? STREAMING_RECORD_BYTES : RECORD_BYTES;
+    return shmt_min(most, at->capacity / 4 / SHMT_SLOT * SHMT_SLOT);
 }
 
 static inline bool fits_after(const lane *out, uint64_t consumed) {

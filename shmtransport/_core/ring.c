@@ -74,6 +74,9 @@ static shmt_status ring_send(shmt_channel *channel, const shmt_part *parts, uint
     lane *out = &self->out;
     shmt_cursor source = {parts, out->sent};
     uint64_t pause_at = out->sent + work_per_call(out);
+    /* Long records move more in a second, and short ones bring a lone message sooner. */
+    if (!out->sent && length > 2 * RECORD_BYTES)
+        out->streaming = shmt_unscramble(atomic_load(&self->theirs->consumed)) != out->position;
     do {
         shmt_status status = peer_status(self);
         if (status != SHMT_OK) return status;
