@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 from shmtransport import _errors, _exits, _native, _objects
 from shmtransport._handshake import Agreement
+from shmtransport._options import Deadline
 from shmtransport._selection import Selection
 from shmtransport._sockets import no_fork
 from shmtransport._transports.base import Link
@@ -59,7 +60,7 @@ class Pipe(_native.Endpoint):
     One thread may send while another receives.
     """
 
-    _outlives_a_crash = False
+    _after_a_crash: Deadline | None = None  # one for all the pipes that are left
 
     def __init__(self, link: Link, selection: Selection, agreement: Agreement) -> None:
         self._selection = selection
@@ -117,8 +118,8 @@ class Pipe(_native.Endpoint):
             self.close()
 
     def __del__(self) -> None:
-        if self._outlives_a_crash:
-            self._leave(HASTY_CLOSE_SECONDS)
+        if self._after_a_crash:
+            self._leave(self._after_a_crash.left())
         try:
             self.close(HASTY_CLOSE_SECONDS)
         except (_errors.TransportError, TimeoutError) as error:
@@ -145,4 +146,5 @@ class Pipe(_native.Endpoint):
 @atexit.register
 def _note_a_crash() -> None:
     """Python forgets the exception before it drops the last pipes."""
-    Pipe._outlives_a_crash = _exits.has_crashed()
+    if _exits.has_crashed():
+        Pipe._after_a_crash = Deadline(HASTY_CLOSE_SECONDS)

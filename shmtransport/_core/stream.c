@@ -368,16 +368,29 @@ static shmt_status write_goodbye(stream *self) {
     return status;
 }
 
+static bool has_unconfirmed(stream *self) {
+    return self->tcp && self->out.any_committed &&
+           shmt_tcp_unconfirmed(self->channel.socket) > self->out.since_commit;
+}
+
+/* Input stays unread while it can: the reset is how the peer learns that its messages were lost. */
+static shmt_status leave(stream *self, bool last_try) {
+    struct pollfd broken = {.fd = self->channel.socket};
+    if (!has_unconfirmed(self) || poll(&broken, 1, 0) > 0) return SHMT_OK;
+    if (last_try) discard_input(self); /* so that the kernel goes on sending */
+    return SHMT_AGAIN;
+}
+
 static shmt_status stream_finish(shmt_channel *channel, bool last_try) {
     stream *self = (stream *)channel;
+    if (channel->failed) return leave(self, last_try);
     if (!self->out.goodbye_until) {
         stream_abandon(channel);
         widen(self);
     }
     discard_input(self);
-    shmt_status goodbye = channel->failed ? SHMT_OK : write_goodbye(self);
-    bool unconfirmed = self->tcp && self->out.any_committed &&
-                       shmt_tcp_unconfirmed(channel->socket) > self->out.since_commit;
+    shmt_status goodbye = write_goodbye(self);
+    bool unconfirmed = has_unconfirmed(self);
     if (unconfirmed || !self->out.goodbye_until)
         self->out.goodbye_until = shmt_now() + GOODBYE_TIME;
 
@@ -387,7 +400,6 @@ static shmt_status stream_finish(shmt_channel *channel, bool last_try) {
         return unread ? cause_of_loss(self) : SHMT_OK;
     }
     if (unconfirmed) return SHMT_AGAIN;
-    if (channel->failed) return SHMT_OK;
     bool stuck = goodbye == SHMT_AGAIN || (self->tcp && shmt_tcp_has_unsent(channel->socket));
     return stuck && !last_try && shmt_now() < self->out.goodbye_until ? SHMT_AGAIN : SHMT_OK;
 }

@@ -212,7 +212,7 @@ def _close(routes: Routes, *, goodbye: bool) -> None:
                 routes.workspace.abandon()
             routes.workspace.close()
         for to, outbox in list(routes.outboxes.items()):
-            if not outbox.await_empty(deadline):
+            if goodbye and not outbox.await_empty(deadline):
                 raise TimeoutError(
                     f"timed out: {routes.mail.names[to]} has not taken every message"
                 )

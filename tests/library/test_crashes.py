@@ -3,12 +3,13 @@
 import contextlib
 import os
 import pickle
+import select
 
 import pytest
 
 import shmtransport
 from shmtransport import PeerClosedError, PeerDiedError
-from support import CLOG, PATIENCE, connected, in_thread, listen, running, wait_until
+from support import CLOG, KEY, PATIENCE, connected, in_thread, listen, running, wait_until
 
 # How the holder of `end` goes, and what its peer then gets.
 ENDINGS = {
@@ -59,6 +60,38 @@ def test_a_failing_tcp_end_with_unread_input_waits_for_what_it_sent(monkeypatch)
                 assert far.recv(PATIENCE) == bytes(10_000)
             with pytest.raises(PeerDiedError):
                 far.recv(PATIENCE)
+
+
+def test_close_raises_if_a_failed_peer_left_messages_unread(transport):
+    with listen(transport) as listener:
+        near, far = shmtransport.connect(listener.address, authkey=KEY), listener.accept(PATIENCE)
+    near.send(b"never read")
+    assert select.select([far], [], [], PATIENCE)[0]
+    with contextlib.suppress(KeyError), far:
+        raise KeyError
+    assert select.select([near], [], [], PATIENCE)[0]
+    with pytest.raises(PeerDiedError, match="before it had received"):
+        near.close()
+
+
+def test_the_pipes_of_a_crashed_process_share_one_wait():
+    source = """
+        import contextlib
+        class Pipe(shmtransport.Pipe):
+            def _leave(self, timeout, write=os.write):
+                write(1, b"%f " % timeout)
+                super()._leave(timeout)
+        pipes = [shmtransport.connect(sys.argv[1], authkey=KEY) for _ in range(3)]
+        for pipe in pipes:
+            pipe.__class__ = Pipe
+            with contextlib.suppress(TimeoutError):
+                while True:
+                    pipe.send(bytes(100_000), 0)
+        raise ValueError
+    """
+    with listen("tcp") as listener, running(source, listener.address) as producer:
+        waits = producer.communicate(timeout=PATIENCE)[0].split()
+    assert [float(wait) for wait in waits[1:]] == [0, 0]
 
 
 def is_closed(pipe):
@@ -131,3 +164,16 @@ def test_a_rank_tells_how_it_ended(transport, name):
         for call in (lambda: group.recv(bytearray(4), 1), group.barrier):
             with pytest.raises(error, match="rank 1 "):
                 call()
+
+
+def test_a_failing_rank_does_not_wait_for_its_unfinished_sends(monkeypatch):
+    monkeypatch.setattr("shmtransport._group.outbox.Outbox.await_empty", lambda *_: False)
+    with shmtransport.Store("127.0.0.1", 0, is_master=True) as store:
+        with in_thread(shmtransport.Group, store, 1, 2, PATIENCE) as joining:
+            failing = shmtransport.Group(store, 0, 2, PATIENCE)
+        with joining.result() as other:
+            failing._messages.post_send(CLOG, 1, 0, None)
+            with pytest.raises(KeyError), failing:
+                raise KeyError
+            with pytest.raises(PeerDiedError, match="rank 0 "):
+                other.recv(bytearray(1), 0, tag=1)
