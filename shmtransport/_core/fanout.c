@@ -159,20 +159,13 @@ bool shmt_fanout_detour(shmt_channel *channel) {
     return fanout_send(channel, NULL, 0) == SHMT_OK;
 }
 
-uint64_t shmt_fanout_taken(shmt_channel *channel, unsigned seat) {
-    return shmt_unscramble(atomic_load(&((fanout *)channel)->readers[seat].side->taken));
-}
-
 bool shmt_fanout_survey(shmt_channel *channel, unsigned seat, shmt_status *status,
-                        uint64_t *unread) {
+                        uint64_t *taken) {
     fanout *self = (fanout *)channel;
     if (seat >= self->count) return false;
     *status = status_of(self, &self->readers[seat]);
-    uint64_t taken = shmt_unscramble(atomic_load(&self->readers[seat].side->taken));
-    uint64_t messages = atomic_load(&self->messages);
-    if (taken > messages) *status = give_up(self);
-    if (!taken) taken = 1;
-    *unread = messages - shmt_min(taken, messages);
+    *taken = shmt_unscramble(atomic_load(&self->readers[seat].side->taken));
+    if (*taken > atomic_load(&self->messages)) *status = give_up(self);
     return true;
 }
 

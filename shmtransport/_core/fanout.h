@@ -27,9 +27,8 @@ void shmt_fanout_reserve(shmt_channel *, uint64_t detours);
  * its place. Returns whether it did. */
 bool shmt_fanout_detour(shmt_channel *);
 
-/* How many messages the reader in that seat has taken. Any thread may ask. */
-uint64_t shmt_fanout_taken(shmt_channel *, unsigned seat);
-/* How the reader is that was seated as number `seat`, or false if none was. Any thread may ask. */
-bool shmt_fanout_survey(shmt_channel *, unsigned seat, shmt_status *, uint64_t *unread);
+/* How the reader in that seat is, and how many messages it has taken. False if none was seated.
+ * Any thread may ask. */
+bool shmt_fanout_survey(shmt_channel *, unsigned seat, shmt_status *, uint64_t *taken);
 
 #endif

@@ -10,7 +10,7 @@ CONNECTIONS = [
     ("ring", 4096),  # the smallest
     ("ring", 13_001),  # no multiple of a page or a slot
     ("ring", 160 << 10),  # holds records that are long enough for the bulk copy
-    ("ring", 1 << 20),
+    ("ring", (2 << 20) + 4096),  # the default, which holds the longest records
     ("unix", 4096),
     ("unix", 200 << 10),
     ("tcp", 512 << 10),

@@ -62,13 +62,12 @@ static PyObject *fanout_survey(Endpoint *self, PyObject *unused) {
     (void)unused;
     PyObject *found = check_open(self) ? NULL : PyList_New(0);
     shmt_status status;
-    uint64_t unread;
+    uint64_t taken;
     /* An allocation may run a finalizer that closes this. */
     for (unsigned seat = 0;
-         found && is_open(self) && shmt_fanout_survey(self->channel, seat, &status, &unread);
+         found && is_open(self) && shmt_fanout_survey(self->channel, seat, &status, &taken);
          seat++) {
-        unsigned long long taken = shmt_fanout_taken(self->channel, seat);
-        PyObject *entry = Py_BuildValue("zK", problem_of(status), taken);
+        PyObject *entry = Py_BuildValue("zK", problem_of(status), (unsigned long long)taken);
         if (!entry || PyList_Append(found, entry)) Py_CLEAR(found);
         Py_XDECREF(entry);
     }
