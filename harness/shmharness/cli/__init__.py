@@ -14,7 +14,8 @@ from shmharness.errors import CannotRunError
 def shmharness() -> None:
     """Test shared memory in real containers.
 
-    Exit status: 0 if all is well, 1 for a failure or an unknown, 2 if it could not run.
+    Exit status: 0 if all is well, 1 for a failure, an unknown or a finding, 2 for bad usage or if
+    it could not run.
     """
 
 

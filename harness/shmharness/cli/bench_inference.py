@@ -55,7 +55,10 @@ def _choice(*names: str, among: list[str], default: str) -> _Option:
 def inference(
     ranks: int | None, backends: tuple[str, ...], picture: Path | None, as_json: bool, **model: Any
 ) -> int:
-    """SuperBench's distributed inference: layers that compute, communicate and activate."""
+    """SuperBench's distributed inference, on each backend.
+
+    Its layers compute, communicate and activate.
+    """
     from rich.console import Console
 
     from shmharness.bench import inference

@@ -10,7 +10,7 @@ from shmharness.sizes import parse_size
     "names",
     metavar="NAME",
     multiple=True,
-    help="Look at this container from outside. It may have exited.",
+    help="Look at this container from outside. It may have exited. May be given twice.",
 )
 @click.argument("other", metavar="[OTHER]", required=False)
 @click.option(
@@ -27,7 +27,7 @@ def doctor(
 ) -> int:
     """Say what is wrong with shared memory here, or in a container.
 
-    With --container NAME OTHER, it says whether the two can share memory.
+    With two containers, as in --container NAME OTHER, it says whether they can share memory.
     """
     if other is not None and not names:
         raise click.UsageError(f"to look at a container, write --container {other}")

@@ -20,7 +20,8 @@ def explain(log: BinaryIO, as_json: bool) -> int:
         click.echo("Paste the log, then press Ctrl-D twice.", err=True)
     if_none = (
         "No finding: nothing in this log points to shared memory or its look-alikes.\n"
-        "Most programs write errors to standard error, so a pipe needs 2>&1."
+        "Most programs write errors to standard error, so a pipe needs 2>&1. A process that a\n"
+        "signal kills may write nothing: `shmharness run -- COMMAND` watches it from outside."
     )
     findings, notes = logs.examine(log)
     status = conclude(findings, if_none, as_json=as_json, notes=notes)

@@ -26,7 +26,10 @@ def replay(
     repeat: int,
     as_json: bool,
 ) -> int:
-    """Run one cell of an earlier run again, with the same seed and image."""
+    """Run a cell of an earlier run again.
+
+    It gets the same seed and image.
+    """
     from shmharness import results
     from shmharness.cli.execute import execute
     from shmharness.matrix import no_such_cell, recheck
