@@ -1,0 +1,111 @@
+"""Prints time and memory at a usual size and at ten times that, for docs/benchmarks.md.
+
+It asserts nothing about them: a timed test would fail on a busy machine.
+"""
+
+import contextlib
+import multiprocessing
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import shmtransport
+from support import SHMHARNESS, connected, in_thread, listen
+
+RUNS = 3
+
+
+def stream(count, size):
+    message = b"x" * size
+
+    def send():
+        for _ in range(count):
+            near.send(message)
+
+    with connected("shm-memfd") as (near, far), in_thread(send):
+        for _ in range(count):
+            assert len(far.recv()) == size
+
+
+def messages(count):
+    stream(count, 64)
+
+
+def mebibytes(count):
+    stream(1, count << 20)
+
+
+def pipes(count):
+    with listen("shm-memfd", ring_bytes=4096) as listener, contextlib.ExitStack() as ends:
+        for _ in range(count):
+            ends.enter_context(shmtransport.connect(listener.address)).send(b"hello")
+            assert ends.enter_context(listener.accept()).recv() == b"hello"
+
+
+def readers(count):
+    with contextlib.ExitStack() as ends, shmtransport.MessageQueue(count, count) as writer:
+        join, handle = shmtransport.MessageQueue.create_from_handle, writer.export_handle()
+        queues = [ends.enter_context(join(handle, rank)) for rank in range(count)]
+        for number in range(10_000):
+            writer.enqueue(number)
+            assert [queue.dequeue() for queue in queues] == [number] * count
+
+
+def cells(count):
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = [f"{size}m" for size in range(1, count + 1)]
+        matrix = Path(folder, "matrix.toml")
+        matrix.write_text(
+            f'format = 1\n[[group]]\nname = "true"\ncommand = ["true"]\naxes.shm_size = {sizes}'
+        )
+        command = [
+            *SHMHARNESS,
+            "matrix",
+            matrix,
+            "--engine",
+            "namespaces",
+            "--out",
+            folder + "/out",
+        ]
+        subprocess.run(command, check=True, capture_output=True)
+
+
+CASES = {
+    "messages of 64 B": (messages, 100_000),
+    "MiB in one message": (mebibytes, 64),
+    "open pipes": (pipes, 100),
+    "readers of 10,000 broadcasts": (readers, 7),
+    "cells": (cells, 20),
+}
+
+
+def peak_mebibytes():
+    whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    return max(resource.getrusage(each).ru_maxrss for each in whose) / 1024
+
+
+def timed(work, count):
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    started = time.perf_counter()
+    work(count)
+    return time.perf_counter() - started, peak_mebibytes()
+
+
+def measure(work, count):
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as fresh:
+        runs = list(fresh.map(timed, [work] * RUNS, [count] * RUNS))
+    return map(statistics.median, zip(*runs, strict=True))
+
+
+if __name__ == "__main__":
+    for name, (work, usual) in CASES.items():
+        if name.startswith(tuple(sys.argv[1:]) or ""):
+            for count in (usual, 10 * usual):
+                seconds, peak = measure(work, count)
+                print(f"{count:,} {name}: {seconds:.3f} s, {peak:.0f} MiB", flush=True)
