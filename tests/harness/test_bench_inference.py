@@ -35,6 +35,7 @@ def test_the_defaults_are_superbenchs():
         "backends": ("shm", "gloo"),
         "ranks": None,
         "threads": 1,
+        "picture": None,
         "as_json": False,
     }
 
