@@ -45,7 +45,6 @@ __attribute__((constructor)) static void handle_forks(void) {
 
 static void *keep(void *argument) {
     keeper *self = argument;
-    pthread_setname_np(pthread_self(), "shmt-life");
     self->thread_id = (uint32_t)syscall(SYS_gettid);
     int error = syscall(SYS_set_robust_list, &self->lives, sizeof self->lives) ? errno : 0;
     self->error = error;
@@ -63,7 +62,7 @@ static int find_keeper(keeper **found) {
     added->lives.list.next = &added->lives.list;
     added->lives.futex_offset = getpagesize();
     sem_init(&added->started, 0, 0);
-    int error = shmt_start_thread(keep, added);
+    int error = shmt_start_thread("shmt-life", keep, added);
     if (!error) {
         while (sem_wait(&added->started)) {}
         error = added->error;

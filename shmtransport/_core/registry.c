@@ -58,7 +58,6 @@ void shmt_unregister(shmt_channel *channel) {
 
 static void *watch(void *unused) {
     (void)unused;
-    pthread_setname_np(pthread_self(), "shmt-watch");
     for (bool needed = true; needed;) {
         nanosleep(&(struct timespec){0, SHMT_SLICE}, NULL);
         needed = false;
@@ -78,7 +77,7 @@ static void *watch(void *unused) {
 
 int shmt_watch(shmt_channel *channel) {
     lock_channels();
-    int error = watcher_runs ? 0 : shmt_start_thread(watch, NULL);
+    int error = watcher_runs ? 0 : shmt_start_thread("shmt-watch", watch, NULL);
     if (!error) channel->watched = watcher_runs = true;
     unlock_channels();
     return error;

@@ -74,13 +74,15 @@ void shmt_wake(_Atomic uint32_t *word) {
     syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-int shmt_start_thread(void *(*run)(void *), void *argument) {
+int shmt_start_thread(const char *name, void *(*run)(void *), void *argument) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
     int error = pthread_create(&thread, NULL, run, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (!error) pthread_detach(thread);
-    return error;
+    if (error) return error;
+    pthread_setname_np(thread, name); /* here, as the thread may not run for a while */
+    pthread_detach(thread);
+    return 0;
 }

@@ -66,6 +66,6 @@ int shmt_sleep(_Atomic uint32_t *word, uint32_t seen, int64_t until);
 void shmt_wake(_Atomic uint32_t *word);
 
 /* Starts a detached thread that takes no signals. Returns 0 or an errno. */
-int shmt_start_thread(void *(*run)(void *), void *argument);
+int shmt_start_thread(const char *name, void *(*run)(void *), void *argument);
 
 #endif

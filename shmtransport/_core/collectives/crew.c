@@ -1,6 +1,5 @@
 #include "crew.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 
 #include "workspace_layout.h"
@@ -47,7 +46,6 @@ static void let_go(helpers *shared) {
 
 static void *help(void *argument) {
     helpers *shared = argument;
-    pthread_setname_np(pthread_self(), "shmt-copy");
     for (shmt_patience patience = {0}; !atomic_load(&shared->dismissed); do_parts(shared)) {
         if (stay_awake(&patience, has_news, shared)) continue;
         uint32_t seen = atomic_load(&shared->bell);
@@ -65,7 +63,7 @@ static void hire(shmt_crew *crew) {
     unsigned threads = 1;
     if (shared) {
         shared->users = crew->threads;
-        while (threads < crew->threads && !shmt_start_thread(help, shared)) threads++;
+        while (threads < crew->threads && !shmt_start_thread("shmt-copy", help, shared)) threads++;
         shared->users = threads;
     }
     crew->threads = threads;

@@ -23,6 +23,7 @@ std::shared_ptr<Loop> Loop::start(const shmt_api &api) {
         epoll_ctl(loop->poller_, EPOLL_CTL_ADD, loop->bell_, &rung))
         throw std::system_error(errno, std::generic_category());
     loop->thread_ = std::thread([loop] { loop->run(); });
+    pthread_setname_np(loop->thread_.native_handle(), "shmt-rpc");
     return loop;
 }
 
@@ -86,7 +87,6 @@ void Loop::forget(Link &link) {
 }
 
 void Loop::run() {
-    pthread_setname_np(pthread_self(), "shmt-rpc");
     for (bool busy = false;;) {
         while (pass() || (busy && linger())) busy = true;
         std::erase_if(hot_, [](auto &link) { return link->park(); });

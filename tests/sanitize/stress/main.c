@@ -70,7 +70,7 @@ int main(int count, char **arguments) {
     size_t bytes = strtoull(arguments[2], NULL, 10);
     uint64_t random = strtoull(arguments[3], NULL, 10), capacity = shmt_ring_capacity(bytes);
     prepare_message_bytes(capacity);
-    REQUIRE(!shmt_start_thread(watch_for_hang, NULL), "no thread");
+    REQUIRE(!shmt_start_thread("watchdog", watch_for_hang, NULL), "no thread");
 
     int64_t until = shmt_now() + (int64_t)(atof(arguments[4]) * SHMT_SECOND);
     totals sum = {0};
