@@ -15,9 +15,13 @@ from shmharness.suite.support import Pair, fingerprints
 _CLOGGING_BYTES = 32 << 20
 
 
+def _await_asleep(process: Process) -> None:
+    assert wait_until(lambda: process.agent.call(observe.is_asleep, process.pid))
+
+
 def _await_blocked(process: Process) -> None:
     """A process that has read its order, and sleeps with no answer given, is inside that call."""
-    assert wait_until(lambda: process.agent.call(observe.is_asleep, process.pid))
+    _await_asleep(process)
     assert not process.is_done()
 
 
@@ -74,6 +78,7 @@ def test_a_clean_close_loses_nothing_though_input_is_unread(pair: Pair) -> None:
     receiver.call(actions.send, 0, 100)  # never read, which makes a plain TCP close a reset
     count = sender.call(actions.send_until_clogged, 1000)
     sender.start(ends.method, "close", PATIENCE)
+    _await_asleep(sender)  # in the close or past it: reading any sooner leaves it nothing to lose
     received, error = receiver.call(actions.receive_to_the_end)
     sender.result()
     assert received == fingerprints([(seed, 1000) for seed in range(count)])
