@@ -161,10 +161,19 @@ class Endpoint:
         """Return a count of bytes written, which grows for as long as the peer keeps reading."""
     def _recv_object(self, timeout: float | None = None) -> Any:
         """Unpickle the next message. One that is not a plain pickle goes to `self._load`."""
-    def _close(self, timeout: float | None, finished: bool, /) -> None:
+    def _join_loop(self) -> int:
+        """Keep each attempt to send or receive short, and return the descriptor for `_arm`."""
+    def _spin(self, interest: int, /) -> bool:
+        """Return whether a receive (1) or a send (2) can progress, now or within microseconds."""
+    def _arm(self, interests: int, /) -> None:
+        """Make the descriptor readable as soon as a call of one of these kinds can progress."""
+    def _abandon(self) -> None:
+        """Give up the message that `_offer` has not finished. The peer never receives it."""
+    def _close(self, timeout: float | None, finished: bool, waits: bool = True, /) -> None:
         """Deliver what was sent, and close. Unless `finished`, the peer gets PeerDiedError.
 
-        After Ctrl-C, another call resumes the close, with the first call's `finished`.
+        After Ctrl-C, another call resumes the close, with the first call's `finished`. Unless it
+        `waits`, it returns where it would have waited, and `_is_closed` is then False.
         """
     def _is_closed(self) -> bool:
         """Return whether a close has completed, or this is a forked child."""

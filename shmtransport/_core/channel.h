@@ -49,6 +49,7 @@ struct shmt_channel {
     bool forked;        /* this is a forked child, and the channel is its parent's */
     bool failed;        /* `finish` still delivers, but the peer then sees a death */
     uint64_t bytes_out; /* counts unfinished messages too, so it shows whether the peer reads */
+    uint64_t step_bytes; /* if set, a call moves about this much at most, whatever the ring holds */
 
     /* Lets a sender check for signals before a message can no longer be abandoned. If this is not
      * SHMT_COMMIT_NOW, `send` stops before its last write, sets SHMT_COMMIT_READY and returns
@@ -71,6 +72,11 @@ struct shmt_channel {
     shmt_channel *previous, *next; /* links in the list of registry.c */
     bool watched;                  /* the watcher thread checks this channel's peer */
 };
+
+/* Returns how many bytes one call may move, given the usual amount for this kind of channel. */
+static inline uint64_t shmt_step(const shmt_channel *channel, uint64_t usual) {
+    return channel->step_bytes ? channel->step_bytes : usual;
+}
 
 /* The table that `_native.API_ADDRESS` points to. */
 extern const shmt_api shmt_api_table;

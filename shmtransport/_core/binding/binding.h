@@ -139,6 +139,12 @@ PyObject *endpoint_peek(Endpoint *, PyObject *);
 PyObject *endpoint_pending_bytes(Endpoint *, PyObject *);
 PyObject *endpoint_fileno(Endpoint *, PyObject *);
 
+/* The methods for an event loop, in event_loop.c. */
+PyObject *endpoint_join_loop(Endpoint *, PyObject *);
+PyObject *endpoint_spin(Endpoint *, PyObject *);
+PyObject *endpoint_arm(Endpoint *, PyObject *);
+PyObject *endpoint_abandon(Endpoint *, PyObject *);
+
 /* Sends a small message if every reader is alive and has space for it, and otherwise sends nothing.
  * Returns whether it did. It never releases the GIL or raises. */
 bool send_at_once(Endpoint *fanout, shmt_part message, uint64_t max_unread);

@@ -61,8 +61,9 @@ shmt_channel *take_channel(Endpoint *self) {
 }
 
 /* Polls `shmt_finish` until it is done or the deadline passes, and then destroys the channel. If a
- * signal handler raises, it keeps the channel in `closing`, so that a later close can resume. */
-static shmt_status finish(Endpoint *self, Deadline *deadline, PyObject **wait_logger) {
+ * signal handler raises, or it may not wait, it keeps the channel in `closing`, so that a later
+ * close can resume. */
+static shmt_status finish(Endpoint *self, Deadline *deadline, bool waits, PyObject **wait_logger) {
     for (int64_t began = shmt_now(); self->closing;) {
         int64_t now = shmt_now(), pause = SHMT_MILLISECOND + (now - began) / 100;
         bool last_try = now >= deadline_time(deadline, now);
@@ -72,6 +73,7 @@ static shmt_status finish(Endpoint *self, Deadline *deadline, PyObject **wait_lo
             self->closing = NULL;
             return status;
         }
+        if (!waits) return SHMT_AGAIN;
         pause_without_gil(pause < SHMT_CHECK_INTERVAL ? pause : SHMT_CHECK_INTERVAL);
         if (PyErr_CheckSignals() || log_wait(self, wait_logger)) return SHMT_EXCEPTION;
     }
@@ -80,19 +82,19 @@ static shmt_status finish(Endpoint *self, Deadline *deadline, PyObject **wait_lo
 
 PyObject *endpoint_close(Endpoint *self, PyObject *arguments) {
     PyObject *timeout, *wait_logger = NULL;
-    int finished;
+    int finished, waits = true;
     Deadline deadline;
-    if (!PyArg_ParseTuple(arguments, "Op", &timeout, &finished) ||
+    if (!PyArg_ParseTuple(arguments, "Op|p", &timeout, &finished, &waits) ||
         parse_timeout(timeout, &deadline))
         return NULL;
     if (self->channel) {
         self->closing = take_channel(self);
         self->closing->failed = !finished;
     }
-    shmt_status status = finish(self, &deadline, &wait_logger);
+    shmt_status status = finish(self, &deadline, waits, &wait_logger);
     Py_XDECREF(wait_logger);
     if (status == SHMT_EXCEPTION) return NULL;
-    if (status == SHMT_OK || self->end_reported) Py_RETURN_NONE;
+    if (status == SHMT_OK || self->closing || self->end_reported) Py_RETURN_NONE;
     const char *problem = status == SHMT_CORRUPT ? "corrupt" : "unread";
     raise_error(self, status == SHMT_AGAIN ? "close-timeout" : problem, 0);
     return NULL;
@@ -184,6 +186,10 @@ static PyMethodDef methods[] = {
     METHOD("_recv_object", endpoint_recv_object, FAST, NULL),
     METHOD("_peek", endpoint_peek, METH_NOARGS, NULL),
     METHOD("_pending_bytes", endpoint_pending_bytes, METH_NOARGS, NULL),
+    METHOD("_join_loop", endpoint_join_loop, METH_NOARGS, NULL),
+    METHOD("_spin", endpoint_spin, METH_O, NULL),
+    METHOD("_arm", endpoint_arm, METH_O, NULL),
+    METHOD("_abandon", endpoint_abandon, METH_NOARGS, NULL),
     METHOD("_close", endpoint_close, METH_VARARGS, NULL),
     METHOD("_is_closed", endpoint_is_closed, METH_NOARGS, NULL),
     METHOD("_abort", endpoint_abort, METH_NOARGS, NULL),

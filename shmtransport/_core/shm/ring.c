@@ -122,7 +122,7 @@ static shmt_status ring_send(shmt_channel *channel, const shmt_part *parts, uint
     ring *self = (ring *)channel;
     ring_view *out = &self->out;
     shmt_cursor source = {parts, out->sent};
-    uint64_t pause_at = out->sent + bytes_per_call(out);
+    uint64_t pause_at = out->sent + shmt_step(channel, bytes_per_call(out));
     /* Long records give more throughput, and short ones give a lone message less latency. */
     if (!out->sent && length > 2 * RECORD_BYTES)
         out->streaming = shmt_unscramble(atomic_load(&self->theirs->consumed)) != out->position;
@@ -198,7 +198,7 @@ static shmt_status ring_receive(shmt_channel *channel, char *buffer) {
     ring *self = (ring *)channel;
     ring_view *in = &self->in;
     uint64_t length = channel->incoming.length, *received = &channel->incoming.received;
-    uint64_t pause_at = *received + bytes_per_call(in);
+    uint64_t pause_at = *received + shmt_step(channel, bytes_per_call(in));
     do {
         uint64_t tag;
         shmt_status status = *received >= pause_at ? SHMT_AGAIN : next_tag(self, &tag);

@@ -155,7 +155,8 @@ static shmt_status read_header(stream *self) {
 
 static shmt_status read_payload(stream *self, char *buffer) {
     uint64_t length = self->channel.incoming.length, *received = &self->channel.incoming.received;
-    for (uint64_t pause_at = *received + SHMT_BYTES_PER_CALL; *received < pause_at;) {
+    uint64_t pause_at = *received + shmt_step(&self->channel, SHMT_BYTES_PER_CALL);
+    while (*received < pause_at) {
         while (self->in.chunk_left) {
             size_t count = shmt_min(buffered(self), self->in.chunk_left);
             if (count) {
@@ -280,14 +281,14 @@ static shmt_status write_socket(stream *self, struct iovec *vectors, size_t coun
 }
 
 static shmt_status write_message(stream *self, const shmt_part *parts) {
-    uint64_t pause_at = self->out.written + SHMT_BYTES_PER_CALL;
+    uint64_t pause_at = self->out.written + shmt_step(&self->channel, SHMT_BYTES_PER_CALL);
     bool defer_commit = self->channel.commit != SHMT_COMMIT_NOW && !self->out.abandoned;
     /* To defer the commit, hold back the last marker. */
     uint64_t end = self->out.end - defer_commit;
     while (self->out.written < end) {
         if (self->out.written >= pause_at) return SHMT_AGAIN;
         struct iovec vectors[MAX_VECTORS];
-        size_t count = fill_vectors(self, parts, end, vectors), written = 0;
+        size_t count = fill_vectors(self, parts, shmt_min(end, pause_at), vectors), written = 0;
         shmt_status status = write_socket(self, vectors, count, &written);
         if (status != SHMT_OK) return status;
         self->out.written += written;
