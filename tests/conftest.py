@@ -15,7 +15,7 @@ hypothesis.settings.load_profile("seeded")
 # A shell's background job ignores SIGINT, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["PATH"] += ":/usr/sbin"
-for variable in ("SHMTRANSPORT_TRANSPORTS", "SHMTRANSPORT_AUTHKEY"):
+for variable in ("SHMTRANSPORT_TRANSPORTS", "SHMTRANSPORT_AUTHKEY", "SHMTRANSPORT_BUSY_POLL"):
     os.environ.pop(variable, None)
 
 collect_ignore = [] if os.environ.get("SLOW_TESTS") == "1" else ["slow"]

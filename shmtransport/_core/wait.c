@@ -11,6 +11,10 @@
 #include <unistd.h>
 
 #define YIELD_TIME (200 * SHMT_MICROSECOND)
+/* This is well above YIELD_TIME, because peers that all sleep lengthen each other's waits, and must
+ * still find their way back to yielding. */
+#define LONG_WAIT (3 * YIELD_TIME)
+#define MAX_LONG_WAITS 4
 /* A yield that lasts this long gave the CPU to a task that does not yield it back. The scheduler
  * would have run a sleeper ahead of that task, so after a few such yields we stop yielding for a
  * while. */
@@ -50,15 +54,22 @@ static bool yield_until(shmt_backoff *backoff, shmt_condition condition, void *c
 
 bool shmt_busy_wait(shmt_busy_poll *busy_poll, shmt_backoff *backoff, shmt_condition condition,
                     void *context, int64_t until) {
-    int64_t now = busy_poll->began = shmt_now(),
-            timeout = busy_poll->worthwhile ? busy_poll->max_time : YIELD_TIME;
-    return yield_until(backoff, condition, context, now,
-                       until < now + timeout ? until : now + timeout);
+    int64_t now = busy_poll->began = shmt_now();
+    int64_t timeout = busy_poll->long_waits < MAX_LONG_WAITS ? YIELD_TIME : 0;
+    if (busy_poll->worthwhile && busy_poll->max_time > timeout) timeout = busy_poll->max_time;
+    if (now + timeout < until) until = now + timeout;
+    if (!yield_until(backoff, condition, context, now, until)) return false;
+    busy_poll->long_waits = 0;
+    return true;
 }
 
 void shmt_update_busy_poll(shmt_busy_poll *busy_poll, bool woken) {
-    busy_poll->worthwhile =
-        woken && busy_poll->max_time && shmt_now() - busy_poll->began < busy_poll->max_time;
+    int64_t waited = shmt_now() - busy_poll->began;
+    busy_poll->worthwhile = woken && waited < busy_poll->max_time;
+    if (waited >= LONG_WAIT)
+        busy_poll->long_waits += busy_poll->long_waits < MAX_LONG_WAITS;
+    else if (woken)
+        busy_poll->long_waits = 0;
 }
 
 bool shmt_yield(shmt_backoff *backoff, shmt_condition condition, void *context, int64_t until) {

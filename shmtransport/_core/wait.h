@@ -71,14 +71,16 @@ static inline bool shmt_spin(shmt_backoff *backoff, shmt_condition condition, vo
 bool shmt_yield(shmt_backoff *, shmt_condition condition, void *context, int64_t until);
 
 /* Adaptive busy polling. A waiter yields for up to `max_time` if its last wait was shorter than
- * that, which saves both ends a wake-up during steady traffic. Initialise the rest with zeros. */
+ * that, which saves both ends a wake-up during steady traffic. Otherwise, after a few long waits in
+ * a row, it does not yield at all until a wait is short again. Initialise the rest with zeros. */
 typedef struct {
     int64_t max_time, began;
+    unsigned long_waits;
     bool worthwhile;
 } shmt_busy_poll;
 
-/* Like `shmt_yield`, but for up to `max_time` while that is worthwhile. If it returns false, sleep,
- * and then call `shmt_update_busy_poll`. */
+/* Like `shmt_yield`, but for as long as has lately been worthwhile. If it returns false, sleep, and
+ * then call `shmt_update_busy_poll`. */
 bool shmt_busy_wait(shmt_busy_poll *, shmt_backoff *, shmt_condition condition, void *context,
                     int64_t until);
 /* Decides from the wait that has just ended whether the next one busy-polls. */

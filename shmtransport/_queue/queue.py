@@ -126,7 +126,12 @@ class MessageQueue(Closable):
 
     @classmethod
     def create_from_handle(
-        cls, handle: Handle, rank: int, *, transports: Iterable[str] | None = None
+        cls,
+        handle: Handle,
+        rank: int,
+        *,
+        transports: Iterable[str] | None = None,
+        busy_poll: float | None = None,
     ) -> Self:
         """Join a queue as a reader.
 
@@ -140,12 +145,17 @@ class MessageQueue(Closable):
             rank: This reader's rank. A reader whose rank is not in `handle.local_reader_ranks` is
                 remote. It is ignored for a handle from `create_from_process_group_single_reader`.
             transports: The transports that are allowed, as for the constructor.
+            busy_poll: The longest gap between messages, from 0 to 0.025 s, through which a reader
+                of the ring stays awake. That takes a whole CPU, and saves a wake-up for each
+                message. The default is `SHMTRANSPORT_BUSY_POLL`, or else 0.01, or 0 under a CPU
+                quota.
 
         Returns:
             The reader's end.
 
         Raises:
             TypeError: `handle` is not a `Handle`.
+            ValueError: `busy_poll` is out of range.
             PeerDiedError: Nothing listens at the writer's address. The writer has ended, or all
                 its readers have joined, or its address cannot be reached from here.
             ProtocolError: This local rank has already joined, or no more remote readers are
@@ -157,10 +167,12 @@ class MessageQueue(Closable):
         if not isinstance(handle, Handle):
             raise TypeError(f"handle must come from this library's export_handle, not {handle!r}")
         rank, sole_rank = operator.index(rank), handle._sole_reader_rank
+        busy_poll = reader.busy_poll_seconds(busy_poll)
         self: Any = cls.__new__(cls)
         if sole_rank is not None:
             rank, self = sole_rank, _sole_readers.setdefault((os.getpid(), handle._authkey), self)
-        self.handle, self._join = handle, functools.partial(reader.join, handle, rank, transports)
+        self.handle = handle
+        self._join = functools.partial(reader.join, handle, rank, transports, busy_poll)
         if not handle._joins_on_first_use:
             self._joined_reader("join")
         return cast(Self, self)
@@ -174,6 +186,8 @@ class MessageQueue(Closable):
         writer_rank: int = 0,
         external_writer_handle: Handle | None = None,
         blocking: bool = True,
+        *,
+        busy_poll: float | None = None,
     ) -> Self:
         """Create a queue among the ranks of a process group. Every rank must call this.
 
@@ -189,6 +203,7 @@ class MessageQueue(Closable):
             external_writer_handle: The handle of a writer outside the group. If `writer_rank`
                 passes one, every rank joins that queue as a reader.
             blocking: Whether to call `wait_until_ready` before returning.
+            busy_poll: As for `create_from_handle`. The writer ignores it.
 
         Returns:
             This rank's end.
@@ -220,7 +235,8 @@ class MessageQueue(Closable):
                     handles[0] = queue.export_handle() if queue else external_writer_handle
             with ranks.step():
                 if not queue:
-                    queue = cls.create_from_handle(handles[writer_rank], ranks.rank)
+                    handle = handles[writer_rank]
+                    queue = cls.create_from_handle(handle, ranks.rank, busy_poll=busy_poll)
                     unless_formed.enter_context(queue)
             if blocking:
                 queue.wait_until_ready()

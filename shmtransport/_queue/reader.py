@@ -25,6 +25,7 @@ _CONNECT_SECONDS = 60.0
 # Once connected, wait much longer: a slow handshake may only mean that a process is stopped.
 _JOIN_SECONDS = 1800.0
 _BUSY_POLL_SECONDS = 0.01
+_MAX_BUSY_POLL_SECONDS = 0.025  # the core's SHMT_CHECK_INTERVAL, after which any wait sleeps
 
 
 class ViaFallbackError(Exception):
@@ -115,14 +116,28 @@ class ReaderEnd(QueuePipe):
             segments.reclaim_orphans()
 
 
-def join(handle: Handle, rank: int, transports: Iterable[str] | None) -> ReaderEnd:
+def busy_poll_seconds(given: float | None) -> float:
+    """Check the argument `busy_poll`, or work out its default."""
+    source = "busy_poll" if given is not None else "SHMTRANSPORT_BUSY_POLL"
+    value = given if given is not None else os.environ.get(source, "").strip()
+    if value == "":  # under a CPU quota, polling would use up time that the program needs
+        return 0.0 if cgroup.usable_cpus() < len(os.sched_getaffinity(0)) else _BUSY_POLL_SECONDS
+    with contextlib.suppress(ValueError):
+        if 0 <= float(value) <= _MAX_BUSY_POLL_SECONDS:
+            return float(value)
+    raise ValueError(f"{source} must be from 0 to {_MAX_BUSY_POLL_SECONDS} seconds, not {value!r}")
+
+
+def join(
+    handle: Handle, rank: int, transports: Iterable[str] | None, busy_poll: float
+) -> ReaderEnd:
     """Connect to the writer that `handle` names, and run the handshake as that rank."""
     options = make_options(transports).with_secret(handle._authkey)
     deadline = Deadline(_CONNECT_SECONDS)
 
     async def run_handshake(sock: socket.socket) -> ReaderEnd:
         deadline.restart(_JOIN_SECONDS)
-        return await _handshake(handle, rank, options, sock)
+        return await _handshake(handle, rank, options, busy_poll, sock)
 
     addresses = [handle._address, *handle._other_addresses]
     try:
@@ -140,11 +155,11 @@ def _writer_name(handle: Handle) -> str:
     return "the writer" if rank is None else f"the writer, rank {rank}"
 
 
-async def _handshake(handle: Handle, rank: int, options: Options, sock: socket.socket) -> ReaderEnd:
+async def _handshake(
+    handle: Handle, rank: int, options: Options, busy_poll: float, sock: socket.socket
+) -> ReaderEnd:
     side = side_of(handle, rank)
     attach = functools.partial(spec_of(handle).attach, side) if side else None
-    # Under a CPU quota, busy polling would use up time that the program needs.
-    has_quota = cgroup.usable_cpus() < len(os.sched_getaffinity(0))
     with contextlib.ExitStack() as cleanup:
         control = await authenticated(sock, Role.CONNECTOR, options, cleanup)
         await control.send("join", rank=rank)
@@ -157,7 +172,6 @@ async def _handshake(handle: Handle, rank: int, options: Options, sock: socket.s
             with no_fork:
                 duplicate = cleanup.enter_context(adopt(link.control.sock.dup()))
             fallback = fallback_pipe(duplicate, agreed)
-        link = dataclasses.replace(link, busy_poll_seconds=0.0 if has_quota else _BUSY_POLL_SECONDS)
-        end = ReaderEnd(link, selection, agreed)
+        end = ReaderEnd(dataclasses.replace(link, busy_poll_seconds=busy_poll), selection, agreed)
         end.reader, end.fallback = Reader(rank, end.transport, selection), fallback
         return end

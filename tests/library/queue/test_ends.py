@@ -116,7 +116,7 @@ def test_a_groups_writer_knows_where_its_readers_are(made, monkeypatch, place, l
 @pytest.mark.parametrize("writer_rank", [0, 1])
 def test_a_queue_is_closed_if_another_rank_cannot_join(made, monkeypatch, writer_rank):
     joined = mock.MagicMock(**{"__exit__.return_value": False})
-    monkeypatch.setattr(MessageQueue, "create_from_handle", lambda *_: joined)
+    monkeypatch.setattr(MessageQueue, "create_from_handle", lambda *_, busy_poll: joined)
     with pytest.raises(TransportError, match="rank 1 could not create the queue: why"):
         MessageQueue.create_from_process_group(Others(3, (None, "why")), 9, 9, writer_rank)
     (joined.__exit__ if writer_rank else made().close).assert_called_once()
@@ -230,13 +230,43 @@ def test_a_reader_busy_polls_unless_it_has_a_cpu_quota(monkeypatch, cpus, second
     assert made.call_args.args[0].busy_poll_seconds == seconds
 
 
+@pytest.mark.parametrize(
+    ("variable", "given", "seconds"),
+    [("0", None, 0), (" 0.025\n", None, 0.025), (" ", None, 0), ("0.02", 0, 0), ("x", 1e-3, 1e-3)],
+)
+def test_the_argument_and_then_the_variable_set_the_busy_poll(
+    monkeypatch, variable, given, seconds
+):
+    monkeypatch.setenv("SHMTRANSPORT_BUSY_POLL", variable)
+    monkeypatch.setattr(cgroup, "usable_cpus", lambda: 0.5)
+    monkeypatch.setattr(reader, "ReaderEnd", made := mock.Mock(wraps=reader.ReaderEnd))
+    with (
+        MessageQueue(1, 1) as writer,
+        MessageQueue.create_from_handle(writer.handle, 0, busy_poll=given) as reading,
+    ):
+        writer.enqueue("step")
+        assert reading.dequeue() == "step"
+    assert made.call_args.args[0].busy_poll_seconds == seconds
+
+
+@pytest.mark.parametrize("value", [-0.001, 0.0251, 10, float("nan"), "10ms"])
+def test_a_bad_busy_poll_is_refused_and_leaves_the_rank_free(monkeypatch, value):
+    monkeypatch.setenv("SHMTRANSPORT_BUSY_POLL", str(value))
+    with MessageQueue(1, 1) as writer:
+        for name, given in [("SHMTRANSPORT_BUSY_POLL", None), ("busy_poll", value)]:
+            with pytest.raises(ValueError, match=f"^{name} must be from 0 to 0.025 seconds, not"):
+                MessageQueue.create_from_handle(writer.handle, 0, busy_poll=given)
+        with MessageQueue.create_from_handle(writer.handle, 0, busy_poll=0):
+            writer.wait_until_ready()
+
+
 def test_a_connected_reader_gives_the_handshake_half_an_hour(monkeypatch, fake_time):
     def connect(_addresses, run_handshake, deadline):
         return deadline.left(), finish(run_handshake(None)) and deadline.left()
 
     monkeypatch.setattr(reader, "connect_to_listening", connect)
     monkeypatch.setattr(reader, "_handshake", mock.AsyncMock())
-    assert reader.join(Handle([], None, "", [], b"", 1), 0, None) == (60, 1800)
+    assert reader.join(Handle([], None, "", [], b"", 1), 0, None, 0) == (60, 1800)
 
 
 def test_twenty_missing_readers_are_named_and_a_long_reason_is_cut():
@@ -299,4 +329,4 @@ def test_a_rank_has_to_be_in_the_group_and_a_handle_has_to_be_ours(made):
 @pytest.mark.parametrize(("rank", "name"), [(None, "the writer"), (3, "the writer, rank 3")])
 def test_a_writer_that_is_not_there_is_named(rank, name):
     with pytest.raises(PeerDiedError, match=f"^{name} is not at unix"):
-        reader.join(Handle([], None, new_address(), [], b"", 1, rank), 0, None)
+        reader.join(Handle([], None, new_address(), [], b"", 1, rank), 0, None, 0)

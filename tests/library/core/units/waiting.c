@@ -99,6 +99,44 @@ CASE(busy_polling_follows_a_wait_that_it_would_have_covered) {
     }
 }
 
+/* Returns the yields of a wait that lasts that long in all. */
+static int wait_for(shmt_busy_poll *poll, int64_t duration, bool woken) {
+    int64_t end = kernel.now + duration;
+    int count = CALLS(yield, shmt_busy_wait(poll, &backoff, condition, NULL, end));
+    kernel.now = end;
+    shmt_update_busy_poll(poll, woken);
+    return count;
+}
+
+CASE(four_long_waits_stop_the_yielding_until_a_short_one_is_woken) {
+    shmt_busy_poll poll = {0};
+    kernel.tick = 0;
+    for (int round = 0; round < 2; round++) {
+        for (int wait = 0; wait < 9; wait++)
+            EQUAL(wait_for(&poll, 600 * US, true), wait < 4 ? 20 : 0);
+        EQUAL(wait_for(&poll, 100 * US, false), 0); /* a timeout says nothing of the traffic */
+        EQUAL(wait_for(&poll, 600 * US - 1, true), 0);
+    }
+}
+
+CASE(a_yield_that_pays_off_forgets_the_long_waits) {
+    shmt_busy_poll poll = {0};
+    kernel.tick = 0;
+    for (int round = 0; round < 2; round++) {
+        for (int wait = 0; wait < 3; wait++) EQUAL(wait_for(&poll, MS, true), 20);
+        true_from = polls + 1;
+        REQUIRE(shmt_busy_wait(&poll, &backoff, condition, NULL, INT64_MAX));
+    }
+}
+
+CASE(busy_polling_resumes_after_long_waits) {
+    shmt_busy_poll poll = {MS};
+    kernel.tick = 0;
+    for (int wait = 0; wait < 4; wait++) EQUAL(wait_for(&poll, MS, true), 20);
+    EQUAL(wait_for(&poll, 900 * US, true), 0);
+    EQUAL(wait_for(&poll, 900 * US, true), 90);
+}
+
 CASE(a_futex_sleeps_until_the_deadline_unless_it_was_woken) {
     _Atomic uint32_t futex = 5;
     kernel.tick = 0;
