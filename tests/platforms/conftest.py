@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from platforms.machines import USER, Shell, booted
-from support import ROOT, copy_checkout
+from support import ROOT, conda_install, copy_checkout
 
 PACKAGES = {
     "cc": "build-essential",
@@ -37,17 +37,7 @@ def scratch():
 @pytest.fixture(scope="session")
 def conda_forge(scratch):
     """Installs packages in a new directory, and returns that."""
-    assert shutil.which("micromamba"), "these tests need micromamba on the PATH"
-    # It would list each environment in the home directory, and keep its downloads there.
-    own = {"HOME": str(scratch / "mamba"), "MAMBA_ROOT_PREFIX": str(scratch / "mamba")}
-
-    def install(name, *packages):
-        options = ["--yes", "--quiet", "--override-channels", "--channel=conda-forge"]
-        command = ["micromamba", "create", *options, "--prefix", scratch / name, *packages]
-        subprocess.run(command, env=os.environ | own, check=True)
-        return scratch / name
-
-    return install
+    return lambda name, *packages: conda_install(scratch / name, *packages)
 
 
 @pytest.fixture(scope="session")

@@ -109,3 +109,14 @@ def copy_checkout(directory):
     for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "Copy the checkout"]):
         subprocess.run([*git, *step], cwd=directory, check=True)
     return directory
+
+
+def conda_install(prefix, *packages):
+    """Install packages from conda-forge in a new directory, and return that."""
+    assert shutil.which("micromamba"), "these tests need micromamba on the PATH"
+    # It would list each environment in the home directory, and keep its downloads there.
+    own = dict.fromkeys(("HOME", "MAMBA_ROOT_PREFIX"), str(prefix.parent / "mamba"))
+    options = ["--yes", "--quiet", "--override-channels", "--channel=conda-forge"]
+    command = ["micromamba", "create", *options, "--prefix", prefix, *packages]
+    subprocess.run(command, env=os.environ | own, check=True)
+    return prefix
