@@ -7,8 +7,12 @@ class TransportError(Exception):
     """The base of this library's errors."""
 
 
-class PeerClosedError(TransportError):
-    """The peer finished and closed its end. Everything that it sent has been received."""
+class PeerClosedError(TransportError, EOFError):
+    """The peer finished and closed its end. Everything that it sent has been received.
+
+    It is an EOFError, as in `multiprocessing`. `PeerDiedError` is not, so that a loop which ends on
+    EOFError never takes half of the data for all of it.
+    """
 
 
 class PeerDiedError(TransportError):

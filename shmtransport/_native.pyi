@@ -6,9 +6,17 @@ Timeouts are in seconds, and None means no limit.
 from collections.abc import Callable, Sequence
 from pickle import Pickler
 from socket import socket
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
-from typing_extensions import Buffer
+import typing_extensions
+
+class _Array(Protocol):
+    """A NumPy array or scalar. Their stubs declare the buffer protocol only from Python 3.12 on."""
+
+    @property
+    def __array_interface__(self) -> Any: ...
+
+Buffer: TypeAlias = typing_extensions.Buffer | _Array  # for type checkers only
 
 API_ADDRESS: int  # of the `shmt_api` table in _core/shmtransport.h
 HEADER_BYTES: int  # the header of a pipe's segment
@@ -112,12 +120,12 @@ class Endpoint:
 
         Waits up to `timeout` seconds, or for ever if it is None, for the peer to make space.
         After TimeoutError, or Ctrl-C while it waits, the message is never delivered and the
-        pipe stays usable.
+        pipe stays usable. Threads that send at once take turns, within their timeouts.
 
         Raises MessageTooLargeError above `max_message_bytes`, TypeError if the buffer holds
-        objects or pointers, BusyError if another call is sending, PeerClosedError or
-        PeerDiedError if the peer is gone, ClosedError if this end is closed, and ProtocolError
-        if the pipe is corrupt.
+        objects or pointers, BusyError in a signal handler that interrupted a send,
+        PeerClosedError or PeerDiedError if the peer is gone, ClosedError if this end is closed,
+        and ProtocolError if the pipe is corrupt.
         """
     def recv(self, timeout: float | None = None) -> bytes:
         """Return the next message as bytes.

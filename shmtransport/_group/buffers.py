@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 from shmtransport import _native
 
 if TYPE_CHECKING:
-    from typing_extensions import Buffer
+    from shmtransport._native import Buffer
 
 DTYPE_BYTES = 16
 
 
 def as_bytes(buffer: Buffer, *, writable: bool = False) -> memoryview:
     """Return a flat view of a buffer's bytes, or raise if a group cannot use the buffer."""
-    view = memoryview(buffer)
+    view = memoryview(buffer)  # type: ignore[arg-type]
     if not view.c_contiguous:
         raise ValueError("a buffer must be C-contiguous; pass a contiguous copy")
     _native.check_values(view)

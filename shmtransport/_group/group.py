@@ -21,7 +21,7 @@ from shmtransport._os.finalizers import Closable
 from shmtransport._os.unwinding import Ending, escaping_error
 
 if TYPE_CHECKING:
-    from typing_extensions import Buffer
+    from shmtransport._native import Buffer
 
     Buffers = Buffer | Sequence[Buffer]
 

@@ -19,7 +19,7 @@ from shmtransport._options import Deadline, whole_number
 from shmtransport._os.tasks import Task
 
 if TYPE_CHECKING:
-    from typing_extensions import Buffer
+    from shmtransport._native import Buffer
 
 _SMALL_BYTES = 64 << 10
 _DTYPE = struct.Struct(f"{DTYPE_BYTES}s")

@@ -1,6 +1,7 @@
 """One end of a connection. Sending and receiving are the C core's own methods."""
 
-from typing import Any, NamedTuple, NoReturn
+import pickle
+from typing import Any, NamedTuple, NoReturn, Self
 
 from shmtransport import _errors, _native, _objects
 from shmtransport._os.finalizers import Closable
@@ -56,9 +57,13 @@ class Stats(NamedTuple):
 class Pipe(_native.Endpoint, Closable):
     """One end of a duplex connection that carries whole messages, once each and in order.
 
-    `connect` and `Listener.accept` make pipes. One thread may send while another receives, and a
-    second sender or receiver gets `BusyError`. Every timeout is in seconds, and None means no
-    limit. Leaving a `with` block closes the pipe. It cannot be pickled, or used in a forked child.
+    `connect` and `Listener.accept` make pipes. Threads that send take turns. One thread may receive
+    meanwhile, and a second receiver gets `BusyError`. Every timeout is in seconds, and None means
+    no limit. Leaving a `with` block closes the pipe. It cannot be pickled, or used in a forked
+    child.
+
+    Iterating over it yields each message as bytes. The loop ends when the peer closes, and raises
+    `PeerDiedError` if the peer dies.
     """
 
     _is_awaited_by_children = False
@@ -96,6 +101,20 @@ class Pipe(_native.Endpoint, Closable):
         """The counts of messages and bytes so far."""
         return Stats(*self._counters())
 
+    @property
+    def closed(self) -> bool:
+        """Whether this end is closed, as it is in a forked child. It says nothing of the peer."""
+        return self._is_closed()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> bytes:
+        try:
+            return call_last(self.recv)
+        except _errors.PeerClosedError:
+            raise StopIteration from None
+
     def send_object(self, obj: object, timeout: float | None = None) -> None:
         """Pickle an object and send it. Arrays and CPU tensors go straight from their own memory.
 
@@ -128,7 +147,12 @@ class Pipe(_native.Endpoint, Closable):
             PeerClosedError: The peer finished, and every message has been received.
             PeerDiedError: The peer died or failed, and every message has been received.
         """
-        return call_last(self._recv_object, timeout)
+        try:
+            return call_last(self._recv_object, timeout)
+        except _errors.PeerClosedError:
+            raise
+        except EOFError as error:  # which the caller would take for the end of the pipe
+            raise pickle.UnpicklingError(f"the message is not a whole pickle: {error}") from error
 
     def _load(self, message: Any) -> Any:
         return _objects.load(message)

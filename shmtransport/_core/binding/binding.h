@@ -12,6 +12,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <errno.h>
+#include <pthread.h>
 #include <string.h>
 
 #include "../channel.h"
@@ -35,6 +36,8 @@ typedef struct {
     shmt_channel *channel;   /* NULL once closed */
     shmt_channel *closing;   /* the channel, from the start of a close until its end */
     bool sending, receiving; /* a call is running in that direction */
+    pthread_t sender;        /* the thread that is sending */
+    struct Waiter *waiters;  /* the sends that wait for their turn, oldest first */
     atomic_int users;        /* threads that are using the channel without the GIL */
     bool polled;             /* fileno() has been called */
     bool end_reported;       /* a call has raised because the peer is gone */

@@ -139,11 +139,11 @@ static const char send_doc[] =
     "Send a contiguous buffer as one message.\n\n"
     "Waits up to `timeout` seconds, or for ever if it is None, for the peer to make space.\n"
     "After TimeoutError, or Ctrl-C while it waits, the message is never delivered and the\n"
-    "pipe stays usable.\n\n"
+    "pipe stays usable. Threads that send at once take turns, within their timeouts.\n\n"
     "Raises MessageTooLargeError above `max_message_bytes`, TypeError if the buffer holds\n"
-    "objects or pointers, BusyError if another call is sending, PeerClosedError or\n"
-    "PeerDiedError if the peer is gone, ClosedError if this end is closed, and ProtocolError\n"
-    "if the pipe is corrupt.";
+    "objects or pointers, BusyError in a signal handler that interrupted a send,\n"
+    "PeerClosedError or PeerDiedError if the peer is gone, ClosedError if this end is closed,\n"
+    "and ProtocolError if the pipe is corrupt.";
 
 static const char recv_doc[] =
     "recv($self, /, timeout=None)\n--\n\n"

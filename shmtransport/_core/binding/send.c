@@ -1,5 +1,81 @@
-/* The sending methods of `Endpoint` and `Fanout`. */
+/* The sending methods of `Endpoint` and `Fanout`, and the turns that sending threads take.
+ *
+ * The GIL guards the turn, so a lone sender takes no lock. A new send may overtake the oldest
+ * waiter until that has woken and found the turn taken. Strict order would cost a switch of threads
+ * for each small message, and no order would let one thread keep the turn for ever.
+ */
 #include "binding.h"
+
+#include "../wait.h"
+
+typedef struct Waiter {
+    struct Waiter *next;
+    pthread_t thread;
+    bool overtaken;
+    _Atomic uint32_t futex;
+} Waiter;
+
+static void wake_next_sender(Endpoint *self) {
+    if (self->waiters && !self->sending) shmt_futex_wake(&self->waiters->futex);
+}
+
+/* Returns SHMT_OK once this thread may send, or SHMT_AGAIN after the deadline. */
+static shmt_status await_turn(Endpoint *self, Deadline *deadline) {
+    /* A signal handler cannot wait for the send that it interrupted, nor can a finalizer wait for
+     * a daemon thread that the interpreter's exit has stopped. */
+    if (!Py_IsInitialized()) self->waiters = NULL;
+    if (self->sending && (pthread_equal(self->sender, pthread_self()) || !Py_IsInitialized())) {
+        raise_error(self, "busy-sending", 0);
+        return SHMT_EXCEPTION;
+    }
+    if (!self->sending && !(self->waiters && self->waiters->overtaken)) return SHMT_OK;
+
+    Waiter waiter = {.thread = pthread_self()}, **link = &self->waiters;
+    while (*link) link = &(*link)->next;
+    *link = &waiter;
+    shmt_status status = SHMT_OK;
+    /* Threads are compared, so that a signal handler does not wait behind its own thread. */
+    while (!status && (self->sending || !pthread_equal(self->waiters->thread, waiter.thread))) {
+        int64_t now = shmt_now(), until = deadline_time(deadline, now);
+        if (now >= until) {
+            status = SHMT_AGAIN;
+            break;
+        }
+        if (until > now + SHMT_CHECK_INTERVAL) until = now + SHMT_CHECK_INTERVAL;
+        uint32_t seen = waiter.futex;
+        Py_BEGIN_ALLOW_THREADS;
+        shmt_futex_wait(&waiter.futex, seen, until);
+        Py_END_ALLOW_THREADS;
+        waiter.overtaken = true;
+        if (PyErr_CheckSignals() || check_open(self)) status = SHMT_EXCEPTION;
+    }
+    for (link = &self->waiters; *link != &waiter;) link = &(*link)->next;
+    *link = waiter.next;
+    if (status) wake_next_sender(self);
+    return status;
+}
+
+/* Runs a sending operation in this thread's turn. Unless it is `resumable`, what it leaves
+ * unfinished is abandoned. A resumable one takes no turns, because the next send would continue its
+ * message. */
+static shmt_status run_in_turn(Endpoint *self, Operation *operation, Deadline *deadline,
+                               bool resumable) {
+    if (resumable ? check_can_send(self) : check_open(self)) return SHMT_EXCEPTION;
+    shmt_status status = SHMT_OK;
+    if (!resumable && (self->sending || self->waiters)) status = await_turn(self, deadline);
+    if (status != SHMT_OK) return status;
+
+    PyObject *wait_logger = NULL;
+    operation->wait_logger = resumable ? NULL : &wait_logger;
+    self->sending = true;
+    self->sender = pthread_self();
+    status = run_operation(self, operation, deadline);
+    if (status != SHMT_OK && !resumable && self->channel) shmt_abandon(self->channel);
+    Py_XDECREF(wait_logger);
+    self->sending = false;
+    wake_next_sender(self);
+    return status;
+}
 
 static shmt_status try_send(shmt_channel *channel, Operation *operation) {
     return shmt_send(channel, operation->parts, operation->count);
@@ -11,22 +87,15 @@ typedef enum { ABANDON, KEEP } Unfinished;
 
 static PyObject *send_message(Endpoint *self, const shmt_part *parts, size_t count, uint64_t length,
                               Deadline *deadline, Unfinished unfinished) {
-    if (check_can_send(self)) return NULL;
-    PyObject *wait_logger = NULL;
-    Operation operation = {
-        try_send,       SHMT_WRITABLE,  length <= SMALL_MESSAGE_BYTES,
-        .parts = parts, .count = count, .wait_logger = unfinished == ABANDON ? &wait_logger : NULL};
-    self->sending = true;
-    shmt_status status = run_operation(self, &operation, deadline);
-    Py_XDECREF(wait_logger);
-    self->sending = false;
+    Operation operation = {try_send, SHMT_WRITABLE, length <= SMALL_MESSAGE_BYTES, .parts = parts,
+                           .count = count};
+    shmt_status status = run_in_turn(self, &operation, deadline, unfinished == KEEP);
     if (status == SHMT_OK) {
         self->messages_sent++;
         self->bytes_sent += length;
         return Py_NewRef(unfinished == KEEP ? Py_True : Py_None);
     }
     if (unfinished == KEEP && status == SHMT_AGAIN) Py_RETURN_FALSE;
-    if (unfinished == ABANDON && self->channel) shmt_abandon(self->channel);
     if (status == SHMT_AGAIN)
         raise_error(self, "send-timeout", length);
     else if (status == SHMT_TOO_LARGE)

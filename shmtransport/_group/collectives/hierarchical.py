@@ -32,7 +32,7 @@ from shmtransport._group.state import GroupState
 from shmtransport._options import Deadline
 
 if TYPE_CHECKING:
-    from typing_extensions import Buffer
+    from shmtransport._native import Buffer
 
 _HALF_FLOATS = ("float16", "bfloat16")
 _ROOT_CAUSE_SECONDS = 0.05

@@ -30,7 +30,7 @@ from shmtransport._os.tasks import Task
 from shmtransport._os.waiting import WaitLogger
 
 if TYPE_CHECKING:
-    from typing_extensions import Buffer
+    from shmtransport._native import Buffer
 
 _NOTHING = memoryview(bytearray())
 _SLICED_FROM_BYTES = 64 << 10

@@ -160,10 +160,10 @@ def test_second_receiver_is_refused_and_close_ends_the_wait(pipes):
             waiting.result(CALL_TIMEOUT)
 
 
-def test_second_sender_is_refused_and_close_ends_the_wait(pipes):
+def test_close_ends_the_wait_of_a_send(pipes):
     near, far = pipes
-    with in_thread(persistently, lambda: near.send(CLOG)) as waiting:
-        wait_until(lambda: is_busy(lambda: near.send(CLOG, 0)))
+    with in_thread(near.send, CLOG) as waiting:
+        wait_until(near._progress)
         near.close()
         with pytest.raises(shmtransport.ClosedError):
             waiting.result(CALL_TIMEOUT)

@@ -6,7 +6,7 @@ import pytest
 from shmtransport import ClosedError, PeerClosedError, connect
 from shmtransport._native import Poller
 from support import KEY, connected, listen
-from wakeups.poll_free.threads import FUTEX_MOMENTS, SELECTOR_MOMENTS, woken
+from wakeups.poll_free.threads import FUTEX_MOMENTS, SELECTOR_MOMENTS, settle, start, woken
 
 LARGE = bytes(1 << 20)  # more than the ring or a unix socket holds
 
@@ -36,6 +36,16 @@ def test_data_wakes_a_receiver(pipes, moment):
     near, far = pipes
     for message in (b"first", b"second"):  # each sleep needs a request of its own
         assert woken(far.recv, lambda sent=message: near.send(sent), moment) == message
+
+
+@pytest.mark.parametrize("transport", ["shm-memfd"])
+@pytest.mark.parametrize("moment", ["asleep", "before-sleep"])
+def test_the_end_of_a_send_wakes_the_next_sender(pipes, moment):
+    near, far = pipes
+    start(lambda: near.send(LARGE))
+    settle()
+    woken(lambda: near.send(b"next"), far.recv, moment)
+    assert far.recv() == b"next"
 
 
 @blocking

@@ -48,6 +48,8 @@ def _receive_object(seconds: float) -> memoryview:
     try:
         return as_pickle(call_with_retry(worker_state.pipe.recv_object, seconds))
     except (pickle.UnpicklingError, EOFError) as error:  # its bytes are gone
+        if isinstance(error, EOFError) and under_test.classify(error):
+            raise
         where = "the message is damaged at offsets 0 to 6, or in its last byte"
         raise pickle.UnpicklingError(f"{where}: {error}") from error
 
