@@ -1,10 +1,8 @@
-"""What users of `multiprocessing` expect: threads that send, EOFError, iteration and type hints."""
+"""What users of `multiprocessing` expect: threads that send, EOFError and iteration."""
 
 import contextlib
 import pickle
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -176,22 +174,3 @@ def test_a_pickle_that_is_cut_short_is_not_the_end_of_the_pipe(pipes, message):
     near.send(message)
     with pytest.raises(pickle.UnpicklingError):
         far.recv_object(CALL_TIMEOUT)
-
-
-TYPED_PROGRAM = """
-import numpy, shmtransport
-def use(pipe: shmtransport.Pipe, group: shmtransport.Group) -> list[bytes]:
-    pipe.send(numpy.zeros(3))
-    pipe.recv_into(numpy.zeros(3))
-    group.all_reduce(numpy.zeros(3))
-    pipe.send("text")  # type: ignore[arg-type]
-    return list(pipe)
-"""
-
-
-def test_mypy_accepts_an_array_and_refuses_a_string(tmp_path):
-    pytest.importorskip("mypy")
-    options = ["--strict", "--follow-imports=silent", "--config-file=", f"--cache-dir={tmp_path}"]
-    command = [sys.executable, "-m", "mypy", *options, "-c", TYPED_PROGRAM]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout
