@@ -20,6 +20,7 @@ class Case:
         contenders: The names of what is compared, with `OURS` among them.
         ranks: The number of processes.
         cpus: The number of CPUs to which those processes are confined.
+        floor: The contender that does not communicate, if the case has one.
     """
 
     name: str
@@ -29,6 +30,7 @@ class Case:
     contenders: tuple[str, ...]
     ranks: int = 2
     cpus: int = 2
+    floor: str = ""
 
     @property
     def unit(self) -> str:
@@ -57,6 +59,11 @@ class CaseResult:
         """Return how many times faster than a baseline we were in each round, in rising order."""
         pairs = zip(self.seconds[baseline], self.seconds[OURS], strict=True)
         return sorted(theirs / ours for theirs, ours in pairs)
+
+    def removed(self, baseline: str) -> float:
+        """Return the share of a baseline's time above the floor that we save, over the medians."""
+        theirs, ours, floor = map(self.figure, (baseline, OURS, self.case.floor))
+        return (theirs - ours) / (theirs - floor)
 
 
 @dataclass(frozen=True)

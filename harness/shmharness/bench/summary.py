@@ -25,7 +25,7 @@ def summarise(name: str, result: BenchmarkResult) -> dict[str, Any]:
         "format": 1,
         "benchmark": name,
         "cases": cases,
-        "idle_percent": result.idle_percent[OURS],
+        "idle_percent": result.idle_percent.get(OURS),
         "peers_idle_percent": {
             baseline: percent
             for baseline, percent in result.idle_percent.items()
@@ -37,7 +37,8 @@ def summarise(name: str, result: BenchmarkResult) -> dict[str, Any]:
 
 def _compare(result: CaseResult, baseline: str) -> dict[str, Any]:
     ratios = result.ratios(baseline)
-    return {
+    has_floor = result.case.floor and result.case.floor not in baseline
+    return ({"removed": result.removed(baseline)} if has_floor else {}) | {
         "peer": baseline,
         "figure": result.figure(baseline),
         "ratio": statistics.median(ratios),
@@ -58,8 +59,11 @@ def show(results: dict[str, Any], console: Console) -> None:
                 _amount(baseline["figure"], case["unit"]),
                 f"{format_ratio(baseline['ratio'])} ({_rounded(low)}-{_rounded(high)})",
             )
+            if "removed" in baseline:
+                table.add_row("", "", "", "", f"{baseline['removed']:.0%} removed")
             lead = ["", ""]
-    table.add_row("idle", f"{results['idle_percent']:.2f}% CPU")
+    if results["idle_percent"] is not None:
+        table.add_row("idle", f"{results['idle_percent']:.2f}% CPU")
     for baseline, percent in results["peers_idle_percent"].items():
         table.add_row("", "", baseline, f"{percent:.2f}% CPU")
     console.print(table)

@@ -16,6 +16,7 @@ _COMPARISONS = {
     "rpc": "Compare PyTorch RPC on our pipes with stock TensorPipe.",
     "broadcast": "Compare MessageQueue with vLLM's queue and with Gloo.",
     "allreduce": "Compare all_reduce with DeepSpeed, Open MPI and Gloo.",
+    "training": "Compare DDP steps, send and all_reduce with Gloo, through torch.distributed.",
     "store": "Compare the store with PyTorch's TCPStore.",
     "dataloader": "Compare a DataLoader's CPU time over memfd with that over /dev/shm.",
 }
