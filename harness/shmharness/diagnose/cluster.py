@@ -79,7 +79,12 @@ class Cluster:
         return sorted(found, key=lambda each: each.get("lastTimestamp") or each["eventTime"] or "")
 
     def execute(
-        self, pod: str, container: str, command: list[str], seconds: float = _READ_SECONDS
+        self,
+        pod: str,
+        container: str,
+        command: list[str],
+        seconds: float = _READ_SECONDS,
+        stdin: bytes = b"",
     ) -> Iterator[bytes]:
         """Yield a command's standard output, as `kubectl exec` would. It is not retried.
 
@@ -88,6 +93,7 @@ class Cluster:
         import websocket
 
         query = {"container": container, "command": command, "stdout": True, "stderr": True}
+        query["stdin"] = bool(stdin)
         _, url, headers, *_ = self._serialize("GET", f"pods/{pod}/exec", None, query)
         streams, texts = self._client.stream.ws_client, {2: b"", 3: b""}  # errors, and the status
         try:
@@ -95,6 +101,8 @@ class Cluster:
             connection = streams.create_websocket(self._api.configuration, url, headers)
             try:
                 connection.settimeout(seconds)
+                if stdin:  # the command never sees the end of it
+                    connection.send_binary(b"\0" + stdin)
                 while frame := connection.recv():  # its first byte is its channel
                     if frame[0] in texts:
                         texts[frame[0]] = (texts[frame[0]] + frame[1:])[-4096:]

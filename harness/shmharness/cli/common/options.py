@@ -82,6 +82,9 @@ image = click.option(
     help="Run cells with this image's Python instead of this machine's. "
     "A remote engine needs this. Build the image from docker/Dockerfile.",
 )
+context = click.option(
+    "--context", metavar="NAME", help="The kubeconfig's context. By default, the current one."
+)
 platform = click.option(
     "--platform",
     metavar="NAME",
