@@ -10,6 +10,7 @@ evicts the general path from the CPU's caches, which slows every small collectiv
 - `operations`: torch's collectives and point-to-point calls. `arguments` reads their arguments.
 - `steps`: a collective on the general path. `tensors` turns its tensors into plain memory.
 - `scheduler`: runs a collective on the caller's thread, or queues it.
+- `sparse`: `all_reduce` of a sparse tensor. `observers`: the profiler, and fake and meta tensors.
 - `work`: the handles that calls return. `errors` gives our errors torch's type as well.
 - `gloo`: the bridge that carries the payload between hosts.
 """

@@ -6,6 +6,8 @@ between its versions. Each method therefore accepts every form that a supported 
 
 import datetime
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +18,11 @@ from torch._C._distributed_c10d import BarrierOptions, ReduceOp
 from shmtransport._group.collectives.base import ALL_RANKS
 from shmtransport._group.group import Group
 from shmtransport._group.send_recv import Receive, Send
-from shmtransport.pytorch._backend import arguments, tensors
+from shmtransport.pytorch._backend import arguments, sparse, tensors
 from shmtransport.pytorch._backend.arguments import by_rank, op_of, root_of, single
+from shmtransport.pytorch._backend.observers import is_simulated, record
 from shmtransport.pytorch._backend.scheduler import Scheduler
-from shmtransport.pytorch._backend.steps import Step, prepare, written_by
+from shmtransport.pytorch._backend.steps import Step, prepare, read_by, written_by
 from shmtransport.pytorch._backend.tensors import DTYPE_NAMES, memory_view
 from shmtransport.pytorch._backend.work import (
     CompletedWork,
@@ -69,8 +72,12 @@ class Operations(_Base):  # type: ignore[misc]
             return scheduler.run_inline(
                 work, self._collectives.reduce, buffer, "sum", dtype, ALL_RANKS
             )
-        op = arguments.given_op(opts, op)
-        return self.allreduce_coalesced([single(inputs)], timeout or opts, op=op)
+        tensor, op = single(inputs), arguments.given_op(opts, op)
+        if not (tensor.is_sparse and tensor.is_cpu) or is_simulated([tensor]):
+            return self.allreduce_coalesced([tensor], timeout or opts, op=op)
+        sparse.check(tensor, op_of(opts, op, [tensor]))
+        job = partial(sparse.all_reduce, self._group, tensor)
+        return self._start("sparse_all_reduce", [tensor], timeout or opts, job, [tensor])
 
     def allreduce_coalesced(self, inputs: Any, opts: Any = None, *, op: Any = None) -> Work:
         """Reduce several tensors in place, as one collective."""
@@ -99,7 +106,7 @@ class Operations(_Base):  # type: ignore[misc]
             self._group.reduce(written if read is None else read, root, op, dtype=dtype)
 
         step = Step(call, tensor) if root == self.rank() else Step(call, None, tensor)
-        return self._collective(timeout or opts, [step], results=[tensor])
+        return self._collective(timeout or opts, [step], "reduce", results=[tensor])
 
     def reduce_scatter(
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, *, op: Any = None
@@ -137,7 +144,7 @@ class Operations(_Base):  # type: ignore[misc]
             self._group.broadcast(written if read is None else read, root, dtype=dtype)
 
         step = Step(call, None, tensor) if root == self.rank() else Step(call, tensor)
-        return self._collective(timeout or opts, [step], results=[tensor])
+        return self._collective(timeout or opts, [step], "broadcast", results=[tensor])
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None) -> Work:
         """Collect every rank's tensor into a list, on every rank."""
@@ -179,7 +186,7 @@ class Operations(_Base):  # type: ignore[misc]
         def call(parts: Any, buffer: Any, dtype: str) -> None:
             self._group.gather(parts, buffer, root, dtype=dtype)
 
-        return self._collective(opts, [Step(call, outputs, tensor)])
+        return self._collective(opts, [Step(call, outputs, tensor)], "gather")
 
     def scatter(
         self, outputs: Any, inputs: Any, opts: Any = None, timeout: Any = None, *, root: Any = None
@@ -190,11 +197,13 @@ class Operations(_Base):  # type: ignore[misc]
         def call(buffer: Any, parts: Any, dtype: str) -> None:
             self._group.scatter(buffer, parts, root, dtype=dtype)
 
-        return self._collective(timeout or opts, [Step(call, single(outputs), by_rank(inputs))])
+        step = Step(call, single(outputs), by_rank(inputs))
+        return self._collective(timeout or opts, [step], "scatter")
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         """Send each rank its tensor from `inputs`, and receive one from each into `outputs`."""
-        return self._collective(opts, [Step(self._all_to_all, list(outputs), list(inputs))])
+        step = Step(self._all_to_all, list(outputs), list(inputs))
+        return self._collective(opts, [step], "all_to_all")
 
     def all_to_all_single(
         self,
@@ -212,14 +221,16 @@ class Operations(_Base):  # type: ignore[misc]
         if is_even and (work := self._move_directly(self._group.all_to_all, output, whole, opts)):
             return work
         step = Step(self._all_to_all, written, read, has_shapes=False)
-        return self._collective(timeout or opts, [step], results=[output])
+        return self._collective(timeout or opts, [step], "all_to_all", results=[output])
 
     def _all_to_all(self, outputs: Any, inputs: Any, dtype: str) -> None:
         self._group.all_to_all(outputs, inputs, dtype=dtype)
 
     def barrier(self, opts: Any = None, timeout: Any = None) -> Work:
         """Wait for all ranks. A timeout names every late rank, on every rank."""
-        return self._scheduler.start(timeout or opts, self._group.barrier, [])
+        if is_simulated([]):
+            return self._done
+        return self._start("barrier", [], timeout or opts, self._group.barrier, [])
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Run `barrier`, which always names every late rank, whatever `wait_all_ranks` says."""
@@ -242,22 +253,29 @@ class Operations(_Base):  # type: ignore[misc]
 
     def send(self, inputs: Any, to: int, tag: int = 0) -> Work:
         """Send one tensor to the rank `to`."""
+        if is_simulated(given := [single(inputs)]):
+            return CompletedWork(given, self._context)
         tensor, dtype = _p2p_operand(inputs)
         staging = tensors.Staging(None, tensor)
         send = Send(self._state, staging.read, to, tag, dtype, owner=staging)
         if arguments.is_blocking():
-            return DeferredWork(send.run, self._context)
-        return Work([single(inputs)], self._context, self._context.call(send.post))
+            return DeferredWork(partial(record, "send", given, send.run), self._context)
+        context = self._context
+        return record("send", given, lambda: Work(given, context, context.call(send.post)))
 
     def recv(self, outputs: Any, source: int | None, tag: int = 0) -> Work:
         """Receive one tensor from the rank `source`, or from any rank if that is `None`."""
+        if is_simulated(given := [single(outputs)]):
+            return CompletedWork(given, self._context)
         tensor, dtype = _p2p_operand(outputs)
         tensors.begin_write([tensor])
         staging, timeout = tensors.Staging(tensor, None), self._group.timeout
         receive = Receive(self._state, staging.written, source, tag, dtype, staging.write_back)
+        name, context = "recvAnySource" if source is None else "recv", self._context
         if arguments.is_blocking():
-            return DeferredWork(lambda: receive.run(timeout), self._context)
-        return self._context.call(RecvWork, [tensor], self._context, receive, timeout)
+            return DeferredWork(lambda: record(name, given, lambda: receive.run(timeout)), context)
+        post = partial(context.call, RecvWork, [tensor], context, receive, timeout)
+        return record(name, given, post)
 
     def recv_anysource(self, outputs: Any, tag: int = 0) -> Work:
         """Receive one tensor from any rank."""
@@ -277,13 +295,22 @@ class Operations(_Base):  # type: ignore[misc]
         return scheduler.run_inline(work, call, *buffers, DTYPE_NAMES[source.dtype])
 
     def _collective(
-        self, opts: Any, steps: list[Step], name: str = "", results: list[Tensor] | None = None
+        self, opts: Any, steps: list[Step], name: str, results: list[Tensor] | None = None
     ) -> Work:
         """Make the call on the general path. By default, its results are the written tensors."""
         # Callers pass a list, and not `*steps`: Python checks for Ctrl-C after a call with a star,
         # and would then drop the handle of a collective that has been queued.
+        written, read = written_by(steps), read_by(steps)
+        if is_simulated(written + read):
+            return CompletedWork(results or written, self._context)
         job = prepare(self._group, steps, name)
-        return self._scheduler.start(opts, job, results or written_by(steps))
+        return self._start(name.partition(" ")[0], read or written, opts, job, results or written)
+
+    def _start(
+        self, name: str, inputs: list[Tensor], opts: Any, job: Callable[[], None], results: Any
+    ) -> Work:
+        """Run or queue a job. The profiler lists it under `name`, with the shapes of `inputs`."""
+        return record(name, inputs, lambda: self._scheduler.start(opts, job, results))
 
 
 def _p2p_operand(operand: Any) -> tuple[Tensor, str]:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch._C import _len_torch_dispatch_stack
+from torch.autograd import profiler
 
 from shmtransport._group.group import Group
 from shmtransport._native import complete
@@ -26,9 +28,12 @@ class Scheduler:
         self._worker = self._state.worker
 
     def is_direct(self, opts: Any) -> bool:
-        """Return whether a call is synchronous, first in line, and without its own timeout."""
-        is_waited_for = not getattr(opts, "asyncOp", True)
-        return is_waited_for and not self._worker.jobs and opts.timeout.days < 0
+        """Return whether a call is synchronous, first in line, unobserved, and has no timeout."""
+        return (
+            not (getattr(opts, "asyncOp", True) or self._worker.jobs)
+            and opts.timeout.days < 0
+            and not (profiler._is_profiler_enabled or _len_torch_dispatch_stack())
+        )
 
     def start(self, opts: Any, job: Callable[[], None], results: list[Tensor]) -> Work:
         """Run or queue a job, and return its handle. A synchronous job has finished by then."""

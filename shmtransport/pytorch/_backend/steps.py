@@ -25,6 +25,11 @@ def written_by(steps: Sequence[Step]) -> list[Tensor]:
     return [tensor for step in steps for tensor in as_list(step.written)]
 
 
+def read_by(steps: Sequence[Step]) -> list[Tensor]:
+    """Return the tensors that the steps only read."""
+    return [tensor for step in steps for tensor in as_list(step.read)]
+
+
 def prepare(group: Group, steps: Sequence[Step], name: str) -> Callable[[], None]:
     """Check the tensors, and return a job that runs the steps.
 

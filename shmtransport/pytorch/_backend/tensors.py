@@ -55,7 +55,7 @@ def _check(tensor: Tensor) -> None:
     if not tensor.is_cpu:
         kind = f"tensors on {tensor.device}; use a group of another backend for them"
     elif tensor.layout is not torch.strided:
-        kind = f"tensors of layout {tensor.layout}; use to_dense()"
+        kind = f"tensors of layout {tensor.layout} in this call; use to_dense()"
     elif tensor.is_nested or tensor.is_quantized:
         kind = "nested or quantized tensors"
     elif not is_allocated(tensor):

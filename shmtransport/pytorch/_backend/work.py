@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import datetime
+import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +20,16 @@ from shmtransport.pytorch._backend.errors import GROUP_ERRORS, as_backend_error
 from shmtransport.pytorch._dynamo import never_compiled
 
 T = TypeVar("T")
+
+# Only TorchScript lets Python make a pending future whose C++ type is a list of tensors.
+_TYPED_FUTURE_SCRIPT = """
+def await_outputs(done: Future[Any], outputs: List[Tensor]):
+    torch.wait(done)
+    return outputs
+
+def typed_future(done: Future[Any], outputs: List[Tensor]):
+    return torch.jit.fork(await_outputs, done, outputs)
+"""
 
 _DONE = Task[object]()
 _DONE.run(object)
@@ -87,6 +99,12 @@ class Work(torch.distributed.Work):
         """Return a torch future of the output tensors."""
         if self._future is None:
             self._future = _torch_future(self._task, self._outputs, self._context)
+        if self._outputs and self._outputs[0].dtype is torch.float16:
+            # DDP's built-in FP16_COMPRESS hook asserts the future's C++ type. Python's callers keep
+            # the plain future, because their callbacks may wait, and would block torch's threads.
+            caller = sys._getframe().f_back
+            if not (caller and "get_future" in caller.f_code.co_names):
+                return _script().typed_future(self._future, self._outputs)
         return self._future
 
     def get_future_result(self) -> Any:
@@ -163,6 +181,11 @@ class RecvWork(Work):
         return int(self._task.result())
 
     _source_rank = source_rank
+
+
+@functools.cache
+def _script() -> Any:
+    return torch._C.CompilationUnit(_TYPED_FUTURE_SCRIPT)
 
 
 def _torch_future(task: Task[Any], outputs: list[torch.Tensor], context: GroupContext) -> Any:

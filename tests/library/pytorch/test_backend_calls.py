@@ -117,8 +117,6 @@ def a_mismatch_is_raised_by_every_kind_of_wait(rank):
 @check
 def what_is_not_supported_raises(rank):
     unsupported = {
-        "meta": torch.ones(2, device="meta"),
-        "sparse_coo": torch.eye(2).to_sparse(),
         "sparse_csr": torch.eye(2).to_sparse_csr(),
         "nested": torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]),
         "DTensor": distribute_tensor(torch.ones(3), init_device_mesh("cpu", (SIZE,))),

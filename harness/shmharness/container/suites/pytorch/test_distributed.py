@@ -18,7 +18,7 @@ from shmtransport.pytorch.backend import ProcessGroup
 # PyTorch skips these except on backends that it names, but ours has all that they need.
 _RESERVED_FOR_OTHERS = re.compile(
     "Only MPI supports|GLOO Batch Send Recv CPU|get_future is only supported"
-    "|Only Nccl & Gloo backend support"
+    "|Only Nccl & Gloo backend support|Only Gloo backend supports sparse"
     "|Test requires backend shm to be one of .*gloo"
 )
 _STILL_SKIPPED = re.compile(
