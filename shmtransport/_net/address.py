@@ -26,6 +26,11 @@ class UnixAddress(NamedTuple):
         """Whether it is in the file system, and not abstract."""
         return not self.name.startswith("\0")
 
+    @property
+    def needs_resolver(self) -> bool:
+        """Whether `resolve` may have to wait for a name server."""
+        return False
+
     def __str__(self) -> str:
         return f"unix://{self.name}" if self.is_file else f"unix://@{self.name[1:]}"
 
@@ -39,6 +44,13 @@ class TcpAddress(NamedTuple):
 
     host: str
     port: int
+
+    @property
+    def needs_resolver(self) -> bool:
+        """Whether `resolve` may have to wait for a name server."""
+        with contextlib.suppress(socket.gaierror):
+            return not self._look_up(socket.AI_NUMERICHOST)
+        return True
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host

@@ -10,11 +10,12 @@ import os
 import select
 import socket
 import threading
+import time
 from collections.abc import Coroutine, Generator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from shmtransport._net.address import shortened
+from shmtransport._net.address import Address, shortened
 from shmtransport._options import Deadline
 from shmtransport._os.forks import no_fork
 from shmtransport._os.segments import Segment
@@ -57,6 +58,22 @@ def run(steps: Coroutine[Any, None, T], deadline: Deadline) -> T:
         return result
     finally:
         steps.close()
+
+
+class Driver:
+    """The ways in which a connector waits. These block the thread, and `aio` overrides them."""
+
+    async def run(self, steps: Coroutine[Any, None, T], deadline: Deadline) -> T:
+        """Drive a handshake, and return its result."""
+        return run(steps, deadline)
+
+    async def sleep(self, seconds: float) -> None:
+        """Pause before another attempt."""
+        time.sleep(seconds)
+
+    async def resolve(self, address: Address, deadline: Deadline) -> list[tuple[int, Any]]:
+        """Look the address up."""
+        return address.resolve(deadline)
 
 
 class ControlConnection:

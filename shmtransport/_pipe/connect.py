@@ -4,13 +4,12 @@ import errno
 import functools
 import os
 import socket
-import time
 from collections.abc import Callable, Container, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from shmtransport._errors import AuthenticationError, ProtocolError, TransportError
 from shmtransport._net.address import Address, TcpAddress, parse_address
-from shmtransport._net.control import connect_socket, run
+from shmtransport._net.control import Driver, connect_socket, run
 from shmtransport._net.interfaces import on_each_link
 from shmtransport._net.sockets import new_socket
 from shmtransport._options import Deadline, Options, make_options
@@ -91,12 +90,18 @@ def connect(
         ValueError: An argument is wrong, or a `tcp://` address has neither a key nor `insecure`.
         OSError: The address cannot be used, as when its file may not be opened.
     """
-    target = parse_address(address)
     options = make_options(transports, authkey, insecure, ring_bytes, max_message_bytes)
-    deadline = Deadline(timeout)
+    return run(connect_pipe(Driver(), address, options, timeout), Deadline(None))
+
+
+async def connect_pipe(
+    driver: Driver, address: str, options: Options, timeout: float | None
+) -> Pipe:
+    """Do the work of `connect`, and leave the waiting to `driver`."""
+    target, deadline = parse_address(address), Deadline(timeout)
     if isinstance(target, TcpAddress):
         options.check_for_tcp("connector")
-    return connect_with_retry([target], pipe_handshake(options), deadline)
+    return await _retry(driver, [target], pipe_handshake(options), deadline, None)
 
 
 def pipe_handshake(options: Options) -> Handshake[Pipe]:
@@ -123,6 +128,16 @@ def connect_with_retry(
     The errors in `transient` are retried until the deadline. By default, those are the errors of a
     listener that is still starting.
     """
+    return run(_retry(Driver(), targets, run_handshake, deadline, transient), deadline)
+
+
+async def _retry(
+    driver: Driver,
+    targets: list[Address],
+    run_handshake: Handshake[T],
+    deadline: Deadline,
+    transient: dict[int, str] | None,
+) -> T:
     if transient is None:
         is_tcp = isinstance(targets[0], TcpAddress)
         transient = _WHILE_STARTING | (_WHILE_ROUTED_AWAY if is_tcp else {})
@@ -130,7 +145,7 @@ def connect_with_retry(
     while True:
         try:
             seconds = connect_seconds if len(targets) > 1 else _CONNECT_SECONDS
-            return _try_each(targets, run_handshake, deadline, seconds, transient)
+            return await _try_each(driver, targets, run_handshake, deadline, seconds, transient)
         except OSError as error:
             where = " or ".join(map(str, targets))
             if not (why := transient.get(error.errno or 0)):
@@ -138,12 +153,13 @@ def connect_with_retry(
                 raise type(error)(error.errno, words) from None
             if deadline.passed:
                 raise TimeoutError(f"timed out connecting to {where}: {why}") from error
-        time.sleep(deadline.left(at_most=pause * os.urandom(1)[0] / 255))  # with jitter
+        await driver.sleep(deadline.left(at_most=pause * os.urandom(1)[0] / 255))  # with jitter
         pause = min(2 * pause, _MAX_PAUSE_SECONDS)
         connect_seconds = min(2 * connect_seconds, _CONNECT_SECONDS)
 
 
-def _try_each(
+async def _try_each(
+    driver: Driver,
     targets: list[Address],
     run_handshake: Handshake[T],
     deadline: Deadline,
@@ -153,14 +169,13 @@ def _try_each(
     """Try each address once. One may lead to another process, which then fails the handshake."""
     errors: list[Exception] = []
     try:
-        for family, place in [each for target in targets for each in target.resolve(deadline)]:
+        places = [each for target in targets for each in await driver.resolve(target, deadline)]
+        for family, place in places:
             try:
                 with new_socket(family) as sock:
-                    run(
-                        connect_socket(sock, place),
-                        Deadline(deadline.left(at_most=connect_seconds)),
-                    )
-                    return run(run_handshake(sock), deadline)
+                    limit = Deadline(deadline.left(at_most=connect_seconds))
+                    await driver.run(connect_socket(sock, place), limit)
+                    return await driver.run(run_handshake(sock), deadline)
             except (OSError, AuthenticationError, ProtocolError) as error:
                 errors.append(error)
         # Prefer a refusal, which says the most, and then an error that is worth another try.

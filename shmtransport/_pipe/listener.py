@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import io
 import os
 import socket
 import weakref
@@ -9,14 +10,23 @@ from collections.abc import Callable, Iterable
 from typing import Self
 
 from shmtransport._errors import ClosedError
+from shmtransport._native import create_eventfd
 from shmtransport._net.acceptor import Acceptor, ConnectionHandler
 from shmtransport._net.address import TcpAddress, parse_address
 from shmtransport._net.server_socket import ServerSocket
 from shmtransport._options import Deadline, Options, make_options
+from shmtransport._os.forks import close_in_children, no_fork
 from shmtransport._os.waiting import Notifier, call_last
 from shmtransport._pipe.negotiation import negotiate
 from shmtransport._pipe.pipe import Pipe
 from shmtransport._protocol.handshake import Role
+
+
+class _Event(io.FileIO):
+    """An eventfd that closes with its last reference, and so never while a thread writes to it."""
+
+    def __del__(self) -> None:
+        self.close()
 
 
 class _AcceptQueue(ConnectionHandler):
@@ -27,18 +37,46 @@ class _AcceptQueue(ConnectionHandler):
         # These take no lock, so a signal's handler may close a listener that is in `accept`.
         self.ready: collections.deque[Pipe] = collections.deque()
         self.changed = Notifier()
+        self.event: _Event | None = None  # made by the first `fileno`
+        self._has_stopped = False
 
     async def handle_client(
         self, sock: socket.socket, on_authenticated: Callable[[], None]
     ) -> None:
         self.ready.append(await negotiate(sock, Role.LISTENER, self._options, on_authenticated))
         self.changed.notify()
+        self.update_event()
+
+    def take(self) -> Pipe:
+        """Return the oldest pipe, or raise `IndexError`. Ctrl-C leaves it in the queue."""
+        pipe = call_last(self.ready.popleft)
+        try:
+            self.update_event()
+        except BaseException:
+            self.ready.appendleft(pipe)
+            self.update_event()
+            raise
+        return pipe
+
+    def update_event(self) -> None:
+        """Make `event` readable exactly if `accept` would not wait.
+
+        There is no lock, so it goes on until no other thread has changed the answer meanwhile.
+        """
+        event, shown = self.event, None
+        while event and shown != (is_due := bool(self.ready or self._has_stopped)):
+            if shown := is_due:
+                os.eventfd_write(event.fileno(), 1)
+            else:
+                event.read(8)
 
     def unclaimed(self) -> int:
         return len(self.ready)
 
     def stop(self) -> None:
         self.changed.notify()
+        self._has_stopped = True
+        self.update_event()
         with contextlib.suppress(IndexError):
             while True:  # as a failure, so that no client thinks that its messages were read
                 self.ready.popleft()._abort()
@@ -56,7 +94,7 @@ class Listener:
         self._owner = os.getpid()
         self._queue = _AcceptQueue(options)
         self._acceptor = Acceptor(server, self._queue)
-        weakref.finalize(self, _close, self._acceptor, self._owner)
+        weakref.finalize(self, _close, self._acceptor, self._queue, self._owner)
 
     @property
     def address(self) -> str:
@@ -75,24 +113,44 @@ class Listener:
             TimeoutError: Nobody connected in time. The message names the last client that failed.
             ClosedError: The listener is closed, or belongs to the parent process.
         """
-        if os.getpid() != self._owner:
-            raise ClosedError(
-                f"the listener on {self.address} belongs to the process that forked this one"
-            )
+        self._check_open()
         deadline, acceptor, queue = Deadline(timeout), self._acceptor, self._queue
         while queue.changed.wait_for(lambda: bool(queue.ready) or acceptor.closed, deadline):
-            if acceptor.closed:
-                raise ClosedError(f"the listener on {self.address} is closed")
+            self._check_open()
             try:
-                return call_last(queue.ready.popleft)
+                return queue.take()
             except IndexError:  # another thread was first
                 pass
         earlier = acceptor.last_error and f"; earlier, {acceptor.last_error}"
         raise TimeoutError(f"timed out: nobody connected to {self.address}{earlier}")
 
+    def fileno(self) -> int:
+        """Return a descriptor to select for reading, which the listener owns.
+
+        It is readable exactly when `accept` would not wait, so not for a client that is still in
+        its handshake. Unregister it before closing the listener.
+
+        Raises:
+            ClosedError: The listener is closed, or belongs to the parent process.
+        """
+        self._check_open()
+        with no_fork:
+            event = self._queue.event = self._queue.event or _Event(create_eventfd())
+            close_in_children(event)
+        self._queue.update_event()
+        return event.fileno()
+
+    def _check_open(self) -> None:
+        if os.getpid() != self._owner:
+            raise ClosedError(
+                f"the listener on {self.address} belongs to the process that forked this one"
+            )
+        if self._acceptor.closed:
+            raise ClosedError(f"the listener on {self.address} is closed")
+
     def close(self) -> None:
         """Stop listening, and drop the clients that were not accepted. Accepted pipes stay open."""
-        _close(self._acceptor, self._owner)
+        _close(self._acceptor, self._queue, self._owner)
 
     def __enter__(self) -> Self:
         return self
@@ -104,9 +162,10 @@ class Listener:
         return f"<shmtransport.Listener on {self.address}>"
 
 
-def _close(acceptor: Acceptor, owner: int) -> None:
+def _close(acceptor: Acceptor, queue: _AcceptQueue, owner: int) -> None:
     if os.getpid() == owner:
         acceptor.close()
+        queue.event = None
 
 
 def listen(

@@ -13,6 +13,7 @@ import pytest
 import shmtransport
 from shmtransport import AuthenticationError, ProtocolError
 from shmtransport._native import mapped_bytes
+from shmtransport._net import control
 from shmtransport._net.address import TcpAddress, UnixAddress
 from shmtransport._net.control import ControlConnection
 from shmtransport._options import Deadline, make_options, whole_number
@@ -34,7 +35,7 @@ TCP, UNIX, PAGE = TcpAddress("127.0.0.1", 1), UnixAddress("\0name"), mmap.PAGESI
 def attempts(monkeypatch, fake_time):
     """Replaces each attempt to connect. Set its `side_effect`."""
     monkeypatch.setattr(connect, "connect_socket", mock.Mock())
-    monkeypatch.setattr(connect, "run", run := mock.Mock())
+    monkeypatch.setattr(control, "run", run := mock.Mock())
     monkeypatch.setattr(connect, "os", mock.Mock(urandom=lambda count: b"\xff" * count))
     return run
 

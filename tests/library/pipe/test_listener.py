@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import functools
+import os
 import resource
 import select
 import socket
@@ -12,8 +13,9 @@ from pathlib import Path
 import pytest
 
 import shmtransport
+from shmtransport import ClosedError, connect
 from shmtransport._net import acceptor, sockets
-from support import CALL_TIMEOUT, KEY, in_thread, listen, new_address, run, running
+from support import CALL_TIMEOUT, KEY, in_thread, listen, new_address, run, running, wait_until
 
 
 def raw_client(listener):
@@ -278,3 +280,44 @@ def test_closing_while_a_client_arrives_logs_nothing(monkeypatch, caplog):
         listener._acceptor.stop_listening()
         closed.set()
     assert not caplog.records
+
+
+def is_readable(listener, timeout=0):
+    return bool(select.select([listener], [], [], timeout)[0])
+
+
+def test_a_listener_is_readable_exactly_when_accept_would_not_wait():
+    with listen("uds") as listener, socket.socket(socket.AF_UNIX) as silent:
+        silent.connect(listener.address.replace("unix://@", "\0"))
+        assert not is_readable(listener)
+        with connect(listener.address, authkey=KEY), connect(listener.address, authkey=KEY):
+            wait_until(lambda: len(listener._queue.ready) == 2)
+            for _ in range(2):
+                assert is_readable(listener, CALL_TIMEOUT)
+                listener.accept(0).close()
+            wait_until(lambda: not is_readable(listener))
+        descriptor = listener.fileno()
+        listener._acceptor.close()
+        assert is_readable(descriptor)
+    with pytest.raises(ClosedError):
+        listener.fileno()
+    assert not os.path.exists(f"/proc/self/fd/{descriptor}")
+
+
+def test_a_client_that_came_before_fileno_shows_and_ctrl_c_does_not_lose_it():
+    with listen("uds") as listener, connect(listener.address, authkey=KEY):
+        wait_until(lambda: listener._queue.ready)
+        assert is_readable(listener)
+        update, caller = listener._queue.update_event, threading.get_ident()
+        interrupts = [KeyboardInterrupt]
+
+        def interrupted():
+            update()
+            if interrupts and threading.get_ident() == caller:
+                raise interrupts.pop()
+
+        listener._queue.update_event = interrupted
+        with pytest.raises(KeyboardInterrupt):
+            listener.accept()
+        assert is_readable(listener, CALL_TIMEOUT)
+        listener.accept(0).close()
