@@ -12,7 +12,7 @@ import click
 
 import shmtransport
 from shmharness.cli import shmharness
-from shmtransport import pytorch
+from shmtransport import aio, pytorch
 from shmtransport._group.stats import GroupStats, Route
 from shmtransport._pipe.pipe import Stats
 from shmtransport._queue.handle import Reader
@@ -35,6 +35,9 @@ RECORDS = (Selection, Attempt, Stats, Reader, Route, GroupStats)
 ERRORS = sorted(name for name in shmtransport.__all__ if name.endswith("Error"))
 SECTIONS = {
     "Pipes": exported("listen", "connect", "Listener", "Pipe"),
+    "Pipes for asyncio": {
+        f"aio.{name}": getattr(aio, name) for name in ("listen", "connect", "Listener", "Pipe")
+    },
     "The broadcast queue": exported("MessageQueue", "Handle"),
     "The store": exported("Store"),
     "Collectives": exported("Group"),
@@ -51,6 +54,8 @@ SECTIONS = {
 NOT_CONSTRUCTED = (
     shmtransport.Listener,
     shmtransport.Pipe,
+    aio.Listener,
+    aio.Pipe,
     shmtransport.Handle,
     backend.ProcessGroup,
     Exception,
@@ -73,6 +78,10 @@ def signature(function):
     return str(inspect.Signature(bare))
 
 
+def awaited(function):
+    return "await " if inspect.iscoroutinefunction(function) else ""
+
+
 def members(subject):
     """Return the public methods and properties that this project gives a class, by name."""
     if not isinstance(subject, type):
@@ -93,7 +102,7 @@ def api_entry(title, subject):
     is_class = isinstance(subject, type)
     yield f"### {title}"
     if not (is_class and issubclass(subject, NOT_CONSTRUCTED)):
-        yield f"`shmtransport.{title}{signature(subject)}`"
+        yield f"`{awaited(subject)}shmtransport.{title}{signature(subject)}`"
     elif issubclass(subject, Exception):
         yield f"A subclass of {' and '.join(f'`{base.__name__}`' for base in subject.__bases__)}."
     elif hasattr(subject, "_fields"):
@@ -102,7 +111,7 @@ def api_entry(title, subject):
     for name, member in members(subject).items():
         yield f"#### {title}.{name}"
         if callable(member):
-            yield f"`{name}{signature(member)}`"
+            yield f"`{awaited(member)}{name}{signature(member)}`"
         yield markdown(member)
 
 

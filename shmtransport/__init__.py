@@ -3,6 +3,7 @@
 This module exports the public names. Each package below imports only those under it:
 
     pytorch                    the torch.distributed backend, store and RPC plugin
+    aio                        pipes for asyncio
     _queue   _group   _store   broadcast, collectives and the key-value store
     _pipe                      `listen`, `connect` and `Pipe`; start reading here
     _transports                the ways to move bytes, each tried in turn
@@ -33,6 +34,7 @@ from shmtransport._pipe.pipe import Pipe
 from shmtransport._selection import TRANSPORTS
 
 if _typing.TYPE_CHECKING:
+    from shmtransport import aio as aio
     from shmtransport import pytorch as pytorch
     from shmtransport._group import Group
     from shmtransport._queue import Handle, MessageQueue
@@ -72,7 +74,7 @@ def __dir__() -> list[str]:
 if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
-        if name == "pytorch":
+        if name in ("aio", "pytorch"):
             return _importlib.import_module(f"{__name__}.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

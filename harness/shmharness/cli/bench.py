@@ -13,6 +13,7 @@ from shmharness.cli.common import options, plot_option
 
 _COMPARISONS = {
     "pipe": "Compare pipes with MPI, iceoryx2 and a unix socket.",
+    "aio": "Compare pipes in asyncio with asyncio's unix streams.",
     "rpc": "Compare PyTorch RPC on our pipes with stock TensorPipe.",
     "broadcast": "Compare MessageQueue with vLLM's queue and with Gloo.",
     "allreduce": "Compare all_reduce with DeepSpeed, Open MPI and Gloo.",

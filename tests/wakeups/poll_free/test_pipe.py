@@ -1,9 +1,10 @@
+import asyncio
 import contextlib
 import select
 
 import pytest
 
-from shmtransport import ClosedError, PeerClosedError, connect
+from shmtransport import ClosedError, PeerClosedError, aio, connect
 from shmtransport._native import Poller
 from support import KEY, connected, listen
 from wakeups.poll_free.threads import FUTEX_MOMENTS, SELECTOR_MOMENTS, settle, start, woken
@@ -135,3 +136,25 @@ def test_a_client_wakes_accept():
 def test_a_close_wakes_accept():
     with listen("shm-memfd") as listener, pytest.raises(ClosedError):
         woken(listener.accept, listener.close)
+
+
+def test_a_client_wakes_a_selector_of_the_listener():
+    with listen("shm-memfd") as listener, contextlib.ExitStack() as stack:
+        woken(
+            lambda: select.select([listener], [], []),
+            lambda: stack.enter_context(connect(listener.address, authkey=KEY)),
+        )
+        listener.accept(0).close()
+
+
+@selecting
+def test_data_wakes_a_task(pipes, moment):
+    near, far = pipes
+    assert woken(lambda: asyncio.run(aio.Pipe(far).recv()), lambda: near.send(b"1"), moment) == b"1"
+
+
+@selecting
+def test_space_wakes_a_task(pipes, moment):
+    near, far = pipes
+    woken(lambda: asyncio.run(aio.Pipe(near).send(LARGE)), far.recv, moment)
+    assert far.stats.bytes_received == len(LARGE)

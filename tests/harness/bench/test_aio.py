@@ -1,0 +1,14 @@
+"""`shmharness bench aio`."""
+
+import json
+
+from support import shmharness
+
+
+def test_the_asyncio_benchmark_measures_unix_streams():
+    done = shmharness("bench", "aio", "--only", "CPU", "--rounds", 1, "--seconds", 0, "--json")
+    assert done.returncode == 0, done.stderr
+    (case,) = json.loads(done.stdout)["cases"]
+    (baseline,) = case["peers"]
+    assert baseline["peer"] == "unix streams"
+    assert min(case["ours"], baseline["figure"]) > 0
