@@ -56,6 +56,14 @@ def fail_at_exit(status: int, /) -> None:
 def check_values(buffer: Buffer, /) -> None:
     """Raise unless the buffer is contiguous, and holds no objects or pointers."""
 
+def order_requests(
+    early: list[Any], swept_at: int, late: list[Any], /
+) -> tuple[list[Any], list[Any]]:
+    """Return a store's events to handle now, in order, and those that wait for the next sweep.
+
+    `early` was read before the time `swept_at`, and `late` is what the sweep then found.
+    """
+
 def post_to_store(
     pipe: Endpoint, timed: bool, number: int, operation: int, key: object, body: object, /
 ) -> bool:
@@ -260,7 +268,7 @@ class Poller:
     def serve_store(
         self, due: list[Any], values: dict[bytes, bytes], waiters: dict[bytes, Any], /
     ) -> list[Any]:
-        """Serve a store's small sets and gets, for as long as they all come from one client.
+        """Serve a store's small sets and gets, until some other request is due.
 
         It starts with the results in `due`, gathers more, and returns those that it did not serve.
         """

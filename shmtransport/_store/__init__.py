@@ -11,7 +11,7 @@ Start with `store`, which has the public `Store`, and then read `server`.
 - `connection`: one pipe, multiplexed among the threads of a client.
 - `protocol`: the encoding of requests and responses.
 - `listener`: the master's port. `auth` runs the handshake, and `fd_limit` counts descriptors.
-- `server`: the master's event loop. `ordering` orders the requests of different clients.
+- `server`: the master's event loop. The core's `store_order.c` orders its clients' requests.
 - `table`: the keys and values, without I/O.
 """
 

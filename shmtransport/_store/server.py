@@ -2,11 +2,11 @@
 
 Each turn of its loop does this:
 
-    serve_store (C)      waits for requests, and runs a lone client's small SETs and GETs itself
+    serve_store (C)      waits for requests, and runs small SETs and GETs itself, in the steps below
          |
     sweep                reads every pipe again, to find requests that were sent earlier
          |
-    order_requests       sorts them by time, and defers the newest to the next turn; see `ordering`
+    order_requests (C)   sorts them by time, and defers the newest to the next turn
          |
     _handle_events       applies each request to the `Table`, and responds
 
@@ -32,11 +32,11 @@ from dataclasses import dataclass, field
 
 from shmtransport import _native
 from shmtransport._errors import PeerClosedError, PeerDiedError, ProtocolError, TransportError
+from shmtransport._native import order_requests
 from shmtransport._options import Deadline
 from shmtransport._os.threads import Thread
 from shmtransport._pipe.pipe import Pipe
 from shmtransport._store import protocol
-from shmtransport._store.ordering import Events, order_requests
 from shmtransport._store.protocol import DONE, MAX_MESSAGE_BYTES, REQUEST, RESPONSE
 from shmtransport._store.table import MissingKeys, OperationError, Table
 
@@ -45,6 +45,8 @@ MAX_PENDING_RESPONSES = 4096
 _DRAIN_SECONDS = 5.0
 
 _log = logging.getLogger("shmtransport")
+# Each event is a pipe with a request, with its error, or with None if it has become writable.
+Events = list[tuple[Pipe, bytes | Exception | None]]
 
 
 @dataclass(eq=False, slots=True)
@@ -115,10 +117,7 @@ class Server:
             while self._new_pipes:
                 self._register(self._new_pipes.popleft())
             due = self._poller.serve_store(deferred, self._table.values, self._waiters)
-            swept_at = clock()
-            deferred = sweep()
-            if deferred or len(due) > 1:
-                due, deferred = order_requests(due, swept_at, deferred)
+            due, deferred = order_requests(due, clock(), sweep())
             self._handle_events(due)
             del due  # otherwise an idle master would keep its last request in memory
         due, deferred = order_requests(deferred, clock(), sweep())

@@ -92,7 +92,9 @@ static PyType_Spec block_spec = {
         (PyType_Slot[]){{Py_bf_getbuffer, block_get_buffer}, {Py_tp_dealloc, block_dealloc}, {0}},
 };
 
-static PyMethodDef functions[] = {METHOD("post_to_store", store_post, METH_FASTCALL, NULL), {0}};
+static PyMethodDef functions[] = {METHOD("post_to_store", store_post, METH_FASTCALL, NULL),
+                                  METHOD("order_requests", store_order, METH_VARARGS, NULL),
+                                  {0}};
 
 static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
     PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);

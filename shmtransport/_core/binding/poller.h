@@ -45,7 +45,16 @@ PyObject *poller_gather(Poller *, PyObject *timeout);
 /* Like `poller_gather`, but checks every pipe, and does not wait. */
 PyObject *poller_sweep(Poller *, PyObject *unused);
 
-/* `Poller.serve_store`, in store.c: runs a lone client's simple requests, and returns the rest. */
+/* Returns the pipe (part 0) or the result (part 1) at that index of such a list. */
+static inline PyObject *event_part(PyObject *events, Py_ssize_t index, Py_ssize_t part) {
+    return PyTuple_GetItem(PyList_GetItem(events, index), part);
+}
+
+/* `order_requests`, in store_order.c, for callers in C and in Python. */
+PyObject *order_events(PyObject *early, uint64_t swept_at, PyObject *late);
+PyObject *store_order(PyObject *, PyObject *arguments);
+
+/* `Poller.serve_store`, in store.c: runs simple requests, and returns the rest. */
 PyObject *store_serve(Poller *, PyObject *arguments);
 
 /* `post_to_store`, in store.c: sends a small request at once, or returns False. It keeps the GIL,

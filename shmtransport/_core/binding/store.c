@@ -108,32 +108,30 @@ static bool run_simple(const Table *table, Endpoint *pipe, PyObject *message) {
     return done;
 }
 
-static PyObject *part_of(PyObject *results, Py_ssize_t index, Py_ssize_t part) {
-    return PyTuple_GetItem(PyList_GetItem(results, index), part);
-}
-
-static bool is_all_from(PyObject *results, PyObject *pipe) {
-    for (Py_ssize_t index = PyList_Size(results); index--;)
-        if (part_of(results, index, 0) != pipe) return false;
-    return true;
-}
-
-/* One round of `_store/ordering.py` for a lone client, whose requests are already in order. It
- * leaves in `due` what it has not run, followed by what its sweep found. Returns 1 if it ran all
- * that was due, 0 if Python has to take over, or -1 with an exception set. */
-static int serve_round(Poller *poller, const Table *table, PyObject *due) {
-    Py_ssize_t count = PyList_Size(due), run = 0;
-    if (!count || !is_simple(part_of(due, 0, 1))) return 0;
-    PyObject *pipe = part_of(due, 0, 0);
-    PollEntry *entry = find_entry(poller, pipe);
-    if (!entry || entry->interests != SHMT_READABLE || !is_all_from(due, pipe)) return 0;
-
+/* One round of store_order.c. It replaces `*due` with the events that it has not run, those of its
+ * sweep included. Returns 1 if it ran all that was due, 0 if Python has to take over, or -1 with an
+ * exception set. */
+static int serve_round(Poller *poller, const Table *table, PyObject **due) {
+    if (!PyList_Size(*due) || !is_simple(event_part(*due, 0, 1))) return 0;
+    uint64_t swept_at = (uint64_t)shmt_now();
     PyObject *swept = poller_sweep(poller, NULL);
-    if (!swept) return -1;
-    if (is_all_from(swept, pipe))
-        while (run < count && run_simple(table, entry->pipe, part_of(due, run, 1))) run++;
-    bool failed = PyList_SetSlice(due, count, count, swept) || PyList_SetSlice(due, 0, run, NULL);
-    Py_DECREF(swept);
+    PyObject *ordered = swept ? order_events(*due, swept_at, swept) : NULL;
+    Py_XDECREF(swept);
+    if (!ordered) return -1;
+    Py_DECREF(*due);
+    PyObject *events = *due = Py_NewRef(PyTuple_GetItem(ordered, 0));
+
+    Py_ssize_t count = PyList_Size(events), run = 0;
+    for (; run < count; run++) {
+        /* Python may hold responses for a client, which a new one must not overtake. */
+        PollEntry *entry = find_entry(poller, event_part(events, run, 0));
+        if (!entry || entry->interests != SHMT_READABLE ||
+            !run_simple(table, entry->pipe, event_part(events, run, 1)))
+            break;
+    }
+    bool failed = PyList_SetSlice(events, count, count, PyTuple_GetItem(ordered, 1)) ||
+                  PyList_SetSlice(events, 0, run, NULL);
+    Py_DECREF(ordered);
     return failed ? -1 : run == count;
 }
 
@@ -151,7 +149,7 @@ PyObject *store_serve(Poller *poller, PyObject *arguments) {
             Py_DECREF(due);
             if (!(due = poller_gather(poller, Py_None))) return NULL;
         }
-        outcome = serve_round(poller, &table, due);
+        outcome = serve_round(poller, &table, &due);
     }
     if (outcome < 0) Py_CLEAR(due);
     return due;

@@ -8,7 +8,7 @@ import pytest
 from shmtransport._native import Poller, post_to_store
 from shmtransport._store.protocol import ADD, DONE, GET, REQUEST, RESPONSE, SET
 from support.intercept import calls_to, interrupted_at
-from support.native import Fan, Sender, fanout, mappings, raises, rings, streams
+from support.native import Fan, Sender, fanout, mappings, raises, rings
 
 
 def request(number, operation, key, body=b""):
@@ -111,15 +111,31 @@ def test_anything_else_is_left_to_python_with_all_that_follows(served, message):
     assert not served.client.poll()
 
 
-def test_a_second_client_ends_the_fast_path(served):
-    (other, pipe), first, second = streams(), request(0, SET, b"1"), request(0, SET, b"2")
+def sent_at(time, message):
+    return time.to_bytes(8, "little") + message[8:]
+
+
+@pytest.mark.parametrize("blocker", [[], [sent_at(2, request(1, ADD, b"k"))]], ids=["none", "add"])
+def test_several_clients_are_served_in_the_order_of_their_times(served, blocker):
+    (other, pipe), get = rings(), sent_at(3, request(7, GET, b"k"))
     served.poller.watch(pipe, True, False)
-    assert served.poller.sweep() == []
-    due = [(served.pipe, first), (pipe, second)]
-    assert served.poller.serve_store(list(due), {}, {}) == due
-    other.send(second)
-    assert served.serve(first) == [first, second]
-    assert len(served.values) == 3
+    later = [sent_at(4, request(0, SET, b"k", b"new"))]
+    for message in [sent_at(1, request(0, SET, b"k", b"old")), *blocker, *later]:
+        other.send(message)
+    if blocker:
+        assert (served.serve(get), served.values[b"k"]) == ([*blocker, get, *later], b"old")
+    else:
+        assert (served.serve(get), served.values[b"k"]) == ([], b"new")
+        assert served.client.recv(0) == RESPONSE.pack(7, DONE) + b"old"
+
+
+def test_a_request_sent_after_the_sweep_began_waits_for_the_next(served):
+    (other, pipe), late = rings(), sent_at(1 << 63, request(0, SET, b"late"))
+    served.poller.watch(pipe, True, False)
+    other.send(late)
+    served.poller.wake()  # so there is only one round
+    assert served.serve(request(0, SET, b"early")) == [late]
+    assert (b"early" in served.values, b"late" in served.values) == (True, False)
 
 
 def test_the_fast_path_returns_after_64_rounds_or_a_wake(served, clock):

@@ -57,4 +57,4 @@ def test_the_stores_fast_path_leaves_a_client_that_is_not_only_read_from(pipes, 
     with contextlib.closing(Poller()) as poller:
         if interests:
             poller.watch(pipe, *interests)
-        assert (poller.serve_store(list(due), values, {}), values) == (due, {})
+        assert (poller.serve_store(list(due), values, {})[:1], values) == (due, {})

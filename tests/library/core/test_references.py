@@ -147,6 +147,12 @@ def a_poller():
 
 
 @scenario
+def ordering_two_clients():
+    first, second = ("a", (1).to_bytes(8, "little")), ("b", None)
+    assert _native.order_requests([second], 5, [first, second]) == ([first, second], [second])
+
+
+@scenario
 def a_store():
     (near, far), poller, values = rings(4096), Poller(), {}
     poller.watch(far, True, False)

@@ -1,5 +1,6 @@
-"""Compares our store with libuv TCPStore, with one client and one master. `rank` measures it."""
+"""Compares our store with libuv TCPStore, with one client and with eight. `rank` measures it."""
 
+import dataclasses
 import multiprocessing
 from collections.abc import Callable, Sequence
 
@@ -15,7 +16,11 @@ SETS = Case("sets", "rate", 64, 2000, CONTENDERS)
 GETS = Case("gets", "rate", 64, 200, CONTENDERS)
 PAIRS = Case("set then get", "rate", 64, 100, CONTENDERS)
 PREFIXED_GETS = Case("gets behind PrefixStore", "rate", 64, 200, CONTENDERS)
-CASES = (SETS, GETS, PAIRS, PREFIXED_GETS)
+_CROWDED = (
+    dataclasses.replace(case, name=f"{case.name}, 8 clients", ranks=9)
+    for case in (SETS, GETS, PAIRS)
+)
+CASES = (SETS, GETS, PAIRS, PREFIXED_GETS, *_CROWDED)
 
 
 def run(
@@ -36,7 +41,8 @@ def _measure(contender: str, cases: Sequence[Case], seconds: float) -> list[floa
     from shmharness.bench.store import rank
 
     timeout = ranks.TIMEOUT + 2 * len(cases) * seconds
-    ends = multiprocessing.Pipe()
-    if figures := ranks.launch(2, timeout, rank.main, ends, contender, cases, seconds):
+    size = max(case.ranks for case in cases)
+    controls = [multiprocessing.Pipe() for _ in range(size - 1)]
+    if figures := ranks.launch(size, timeout, rank.main, controls, contender, cases, seconds):
         return figures
     raise CannotRunError(f"{contender} did not finish")

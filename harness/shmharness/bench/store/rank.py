@@ -1,4 +1,4 @@
-"""The master and the client of the store benchmark."""
+"""The master and the clients of the store benchmark."""
 
 import os
 import time
@@ -20,30 +20,41 @@ _HOST = "127.0.0.1"
 
 def main(
     me: Rank,
-    ends: tuple[Connection, Connection],
+    controls: Sequence[tuple[Connection, Connection]],
     contender: str,
     cases: Sequence[Case],
     seconds: float,
 ) -> list[float]:
-    """Run the client on rank 0, and the master on rank 1. `ends` is a control pipe between them."""
-    if me.rank:
-        _serve(contender, ends[1], seconds)
-        return []
-    return _use(contender, ends[0], cases, seconds)
-
-
-def _serve(contender: str, client: Connection, seconds: float) -> None:
-    store = _open(contender, 0, is_master=True)
-    client.send(store.port)
-    client.recv()  # the client has finished, and is still connected
-    client.send(idle_percent(time.sleep, max(seconds, 0.1)))
-
-
-def _use(contender: str, master: Connection, cases: Sequence[Case], seconds: float) -> list[float]:
+    """Run the master on rank 0, and a client on each other rank, which has one of `controls`."""
+    if not me.rank:
+        return _serve(contender, [own for own, _ in controls], cases, seconds)
+    master = controls[me.rank - 1][1]
     store = _open(contender, master.recv(), is_master=False)
-    figures = [_time_case(store, case, seconds) for case in cases]
     master.send(None)
-    return [*figures, master.recv()]
+    for case in iter(master.recv, None):
+        master.send(_time_case(store, case, seconds))
+    return []
+
+
+def _serve(
+    contender: str, clients: list[Connection], cases: Sequence[Case], seconds: float
+) -> list[float]:
+    def ask(some: list[Connection], request: object) -> list[Any]:
+        for client in some:
+            client.send(request)
+        return [client.recv() for client in some]
+
+    store, figures = _open(contender, 0, is_master=True), []
+    ask(clients, store.port)
+    for case in cases:
+        medians, counts, starts, ends = zip(*ask(clients[: case.ranks - 1], case), strict=True)
+        # Clients that share CPUs take turns, so only their total shows what the master served.
+        batch = medians[0] if len(medians) == 1 else (max(ends) - min(starts)) / sum(counts)
+        figures.append(batch / case.batch)
+    figures.append(idle_percent(time.sleep, max(seconds, 0.1)))
+    for client in clients:
+        client.send(None)
+    return figures
 
 
 def _open(contender: str, port: int, *, is_master: bool) -> Any:
@@ -53,22 +64,24 @@ def _open(contender: str, port: int, *, is_master: bool) -> Any:
     return Store(_HOST, port, None, is_master, transports=[transport])
 
 
-def _time_case(store: Any, case: Case, seconds: float) -> float:
+def _time_case(store: Any, case: Case, seconds: float) -> tuple[float, int, float, float]:
+    """Return the median seconds of a batch, the number of batches, and their start and end."""
     if case == PREFIXED_GETS:
         store = dist.PrefixStore("group", store)
-    keys = [f"key-{number}" for number in range(case.batch)]
+    keys = [f"key-{os.getpid()}-{number}" for number in range(case.batch)]
     value = os.urandom(case.message_bytes)
     store.multi_set(keys, [value] * len(keys))
-    batches = Batches(seconds)
+    run_batch = {SETS.name: _sets, PAIRS.name: _pairs}.get(case.name.partition(",")[0], _gets)
+    batches, count, start = Batches(seconds), 0, time.monotonic()
     while batches.wants_more():
-        if case in (SETS, PAIRS):
+        if run_batch is not _gets:
             value = os.urandom(case.message_bytes)
-        run_batch = {SETS.name: _sets, PAIRS.name: _pairs}.get(case.name, _gets)
         with batches:
             last = run_batch(store, keys, value)
         if last != value:
             raise SystemExit("what came back is not what was set")
-    return batches.median() / case.batch
+        count += 1
+    return batches.median(), count, start, time.monotonic()
 
 
 def _sets(store: Any, keys: list[str], value: bytes) -> Any:
