@@ -268,7 +268,7 @@ class Poller:
     def serve_store(
         self, due: list[Any], values: dict[bytes, bytes], waiters: dict[bytes, Any], /
     ) -> list[Any]:
-        """Serve a store's small sets and gets, until some other request is due.
+        """Serve a store's small sets, gets and adds, until some other request is due.
 
         It starts with the results in `due`, gathers more, and returns those that it did not serve.
         """

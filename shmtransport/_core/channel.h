@@ -56,6 +56,10 @@ struct shmt_channel {
      * SHMT_AGAIN. */
     enum { SHMT_COMMIT_NOW, SHMT_COMMIT_LATER, SHMT_COMMIT_READY } commit;
 
+    /* The receiver always reads on until nothing is left, so a sender that waits for space is woken
+     * only then. Woken sooner, it would take the receiver's CPU to send one message at a time. */
+    bool drains;
+
     struct {
         bool begun; /* `length` has been read, and the payload has not all been received */
         uint64_t length, received;

@@ -1,6 +1,6 @@
 """The encoding of requests and responses. Any change here needs a new number in `SERVICE`.
 
-`_core/binding/store.c` has its own copy of the two headers, and of SET, GET and DONE.
+`_core/binding/store.c` has its own copy of the two headers, and of SET, GET, ADD and DONE.
 """
 
 import struct

@@ -2,7 +2,7 @@
 
 Each turn of its loop does this:
 
-    serve_store (C)      waits for requests, and runs small SETs and GETs itself, in the steps below
+    serve_store (C)      waits for requests, and runs small SETs, GETs and ADDs in the steps below
          |
     sweep                reads every pipe again, to find requests that were sent earlier
          |

@@ -199,6 +199,7 @@ static int receive_batch(PollEntry *entry, PyObject *results) {
     if ((entry->interests & SHMT_WRITABLE) && add_result(results, entry, Py_NewRef(Py_None)))
         return -1;
     if (!(entry->interests & SHMT_READABLE)) return 0;
+    if (is_open(entry->pipe)) entry->channel->drains = true;
     for (Py_ssize_t count = 0, bytes = 0; count < BATCH_MESSAGES && bytes < BATCH_BYTES; count++) {
         PyObject *message = next_message(entry->pipe);
         if (!message) return add_result(results, entry, take_exception());

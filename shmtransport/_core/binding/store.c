@@ -1,14 +1,17 @@
-/* The store's fast path: small sets and gets, sent and served without running Python code.
+/* The store's fast path: small sets, gets and adds, sent and served without running Python code.
  * `_store/protocol.py` defines the format. */
 #include "poller.h"
 
 #include <endian.h>
+#include <stdio.h>
+#include <stdlib.h>
 
 #include "../wait.h"
 
-enum { SET = 1, GET = 2 };
+enum { SET = 1, GET = 2, ADD = 3 };
 enum { DONE = 0 };
 #define SMALL_BYTES 4096
+#define MAX_DIGITS 18 /* any number of this length fits in 64 bits */
 /* `serve_store` returns after this many rounds, so that other threads can get the GIL. */
 #define MAX_ROUNDS 64
 
@@ -66,13 +69,14 @@ PyObject *store_post(PyObject *Py_UNUSED(ignored), PyObject *const *arguments, P
     return PyBool_FromLong(try_to_send((Endpoint *)arguments[0], parts, 3));
 }
 
-/* Returns whether this is a small set that needs no response, or a get. */
+/* Returns whether this is a small set that needs no response, a get or an add. */
 static bool is_simple(PyObject *message) {
     if (!PyBytes_CheckExact(message)) return false;
     size_t length = (size_t)PyBytes_Size(message);
     if (length < sizeof(Request) || length > SMALL_BYTES) return false;
     const Request *request = (const Request *)PyBytes_AsString(message);
-    return request->operation == (request->number ? GET : SET) &&
+    uint8_t operation = request->operation;
+    return (request->number ? operation == GET || operation == ADD : operation == SET) &&
            le32toh(request->key_bytes) <= length - sizeof(Request);
 }
 
@@ -92,6 +96,31 @@ static bool get(const Table *table, PyObject *key, Endpoint *pipe, uint64_t numb
     return try_to_send(pipe, parts, 2);
 }
 
+/* Adds to a counter that exists, starts with plain digits, and does not overflow. */
+static bool add(const Table *table, PyObject *key, const char *body, const char *end,
+                Endpoint *pipe, uint64_t number) {
+    PyObject *old = PyDict_GetItem(table->values, key);
+    uint64_t word;
+    if (!old || !PyBytes_CheckExact(old) || end - body != sizeof word) return false;
+    memcpy(&word, body, sizeof word);
+    size_t digits = strspn(PyBytes_AsString(old), "0123456789");
+    long long count;
+    if (!digits || digits > MAX_DIGITS ||
+        __builtin_add_overflow(atoll(PyBytes_AsString(old)), (int64_t)le64toh(word), &count))
+        return false;
+
+    char text[32];
+    int length = snprintf(text, sizeof text, "%lld", count);
+    word = htole64((uint64_t)count);
+    shmt_part parts[] = {{&(Response){number, DONE}, sizeof(Response)}, {&word, sizeof word}};
+    Py_INCREF(old);
+    bool done = set(table, key, text, text + length) && try_to_send(pipe, parts, 2);
+    PyErr_Clear();
+    if (!done) PyDict_SetItem(table->values, key, old); /* the key exists, so this cannot fail */
+    Py_DECREF(old);
+    return done;
+}
+
 /* Returns false, with nothing done, if Python has to run the request after all. */
 static bool run_simple(const Table *table, Endpoint *pipe, PyObject *message) {
     if (!is_simple(message)) return false;
@@ -99,10 +128,11 @@ static bool run_simple(const Table *table, Endpoint *pipe, PyObject *message) {
     const Request *request = (const Request *)start;
     uint32_t key_bytes = le32toh(request->key_bytes);
     PyObject *key = PyBytes_FromStringAndSize(request->key_and_body, key_bytes);
+    const char *body = request->key_and_body + key_bytes, *end = start + PyBytes_Size(message);
     bool done =
-        key && (request->operation == GET ? get(table, key, pipe, request->number)
-                                          : set(table, key, request->key_and_body + key_bytes,
-                                                start + PyBytes_Size(message)));
+        key && (request->operation == SET   ? set(table, key, body, end)
+                : request->operation == GET ? get(table, key, pipe, request->number)
+                                            : add(table, key, body, end, pipe, request->number));
     Py_XDECREF(key);
     if (!done) PyErr_Clear(); /* Python will hit the same MemoryError, and handle it */
     return done;

@@ -219,7 +219,7 @@ static shmt_status ring_receive(shmt_channel *channel, char *buffer) {
         *received += payload;
         advance(in, bytes);
         atomic_store(&self->mine->consumed, shmt_scramble(in->position));
-        wake_peer(self, in, SHMT_SPACE);
+        if (!channel->drains || !current_tag(self)) wake_peer(self, in, SHMT_SPACE);
     } while (*received < length);
     return SHMT_OK;
 }

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from shmtransport._native import Poller, post_to_store
-from shmtransport._store.protocol import ADD, DONE, GET, REQUEST, RESPONSE, SET
+from shmtransport._store.protocol import ADD, DONE, GET, INTEGER, REQUEST, RESPONSE, SET
+from shmtransport._store.table import Table
 from support.intercept import calls_to, interrupted_at
 from support.native import Fan, Sender, fanout, mappings, raises, rings
 
@@ -109,6 +110,37 @@ def test_anything_else_is_left_to_python_with_all_that_follows(served, message):
     assert served.serve(message, later) == [message, later]
     assert served.values == values
     assert not served.client.poll()
+
+
+@pytest.mark.parametrize(
+    ("old", "amount", "is_served"),
+    [
+        (b"41", 1, True),
+        (b"007 and more", -9, True),
+        (b"9" * 18, 2**63 - 10**18, True),
+        (b"9" * 18, 2**63 - 10**18 + 1, False),
+        (b"1" * 19, 0, False),
+        *((old, 1, False) for old in (b"", b"-1", b" 1", b"x", bytearray(b"1"))),
+    ],
+)
+def test_an_add_gives_what_python_would_or_is_left_to_it(served, old, amount, is_served):
+    table, body = Table(print), INTEGER.pack(amount)
+    served.values[b"k"] = table.values[b"k"] = old
+    left = served.serve(message := request(5, ADD, b"k", body))
+    if is_served:
+        assert served.client.recv(0) == RESPONSE.pack(5, DONE) + table.apply(ADD, b"k", body)[0]
+    assert (left, served.values[b"k"]) == ([message] * (not is_served), table.values[b"k"])
+
+
+def test_an_add_that_is_awaited_malformed_or_unanswerable_changes_nothing(served):
+    served.values |= {b"k": b"1", b"awaited": b"1"}
+    before, one = dict(served.values), INTEGER.pack(1)
+    for message in (request(1, ADD, b"awaited", one), request(1, ADD, b"k", one[1:])):
+        assert served.serve(message) == [message]
+    while served.pipe._offer((b"",), 0):
+        pass
+    assert served.serve(message := request(1, ADD, b"k", one)) == [message]
+    assert served.values == before
 
 
 def sent_at(time, message):

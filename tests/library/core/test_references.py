@@ -14,7 +14,7 @@ import pytest
 
 from shmtransport import _native
 from shmtransport._native import Poller, combine, convert
-from shmtransport._store.protocol import GET, REQUEST, SET
+from shmtransport._store.protocol import ADD, GET, REQUEST, SET
 from support import native
 from support.intercept import fake_clock, intercepted, short_of_memory
 from support.native import ProblemError, Sender, fanout, rings, spaces, streams
@@ -158,12 +158,14 @@ def a_store():
     poller.watch(far, True, False)
     assert _native.post_to_store(near, False, 0, SET, "key", b"value")
     assert _native.post_to_store(near, False, 1, GET, "key", b"")
+    assert _native.post_to_store(near, False, 0, SET, "count", b"41")
+    assert _native.post_to_store(near, False, 3, ADD, "count", (1).to_bytes(8, "little"))
     near.send(last := REQUEST.pack(0, 2, GET, 7) + b"missing")
     due = unless_short(poller.serve_store([], values, {}))
     assert due[-1] == (far, last)
     if len(due) > 1:
         raise MemoryError  # which the fast path leaves for Python to meet
-    assert values == {b"key": b"value"}
+    assert values == {b"key": b"value", b"count": b"42"}
 
 
 @scenario

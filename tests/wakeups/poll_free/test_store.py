@@ -37,6 +37,12 @@ def test_a_large_request_and_a_large_response_get_through(master, client):
     assert woken(lambda: client.get("key"), lambda: master.set("key", LARGE)) == LARGE
 
 
+def test_a_client_that_fills_its_ring_with_small_sets_is_woken(client):
+    for number in range(20_000):
+        client.set("key", b"%d" % number)
+    assert client.get("key") == b"19999"
+
+
 def test_the_thread_that_reads_wakes_the_one_whose_response_came(master, client):
     reading = start(lambda: client.get("later"))
     assert woken(lambda: client.get("key"), lambda: master.set("key", b"1")) == b"1"

@@ -16,9 +16,10 @@ SETS = Case("sets", "rate", 64, 2000, CONTENDERS)
 GETS = Case("gets", "rate", 64, 200, CONTENDERS)
 PAIRS = Case("set then get", "rate", 64, 100, CONTENDERS)
 PREFIXED_GETS = Case("gets behind PrefixStore", "rate", 64, 200, CONTENDERS)
+ADDS = Case("adds", "rate", 8, 200, CONTENDERS)
 _CROWDED = (
     dataclasses.replace(case, name=f"{case.name}, 8 clients", ranks=9)
-    for case in (SETS, GETS, PAIRS)
+    for case in (SETS, GETS, PAIRS, ADDS)
 )
 CASES = (SETS, GETS, PAIRS, PREFIXED_GETS, *_CROWDED)
 

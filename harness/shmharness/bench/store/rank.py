@@ -10,7 +10,7 @@ import torch.distributed
 
 from shmharness.bench.ranks import Rank
 from shmharness.bench.results import OURS, Case
-from shmharness.bench.store import PAIRS, PREFIXED_GETS, SETS, TCP_STORE
+from shmharness.bench.store import ADDS, PAIRS, PREFIXED_GETS, SETS, TCP_STORE
 from shmharness.bench.timing import Batches, idle_percent
 from shmtransport.pytorch import Store
 
@@ -71,7 +71,8 @@ def _time_case(store: Any, case: Case, seconds: float) -> tuple[float, int, floa
     keys = [f"key-{os.getpid()}-{number}" for number in range(case.batch)]
     value = os.urandom(case.message_bytes)
     store.multi_set(keys, [value] * len(keys))
-    run_batch = {SETS.name: _sets, PAIRS.name: _pairs}.get(case.name.partition(",")[0], _gets)
+    runs = {SETS.name: _sets, PAIRS.name: _pairs, ADDS.name: _adds}
+    run_batch = runs.get(case.name.partition(",")[0], _gets)
     batches, count, start = Batches(seconds), 0, time.monotonic()
     while batches.wants_more():
         if run_batch is not _gets:
@@ -79,7 +80,7 @@ def _time_case(store: Any, case: Case, seconds: float) -> tuple[float, int, floa
         with batches:
             last = run_batch(store, keys, value)
         if last != value:
-            raise SystemExit("what came back is not what was set")
+            raise SystemExit("what came back is not what was set or added")
         count += 1
     return batches.median(), count, start, time.monotonic()
 
@@ -94,6 +95,11 @@ def _gets(store: Any, keys: list[str], _: bytes) -> Any:
     for key in keys:
         last = store.get(key)
     return last
+
+
+def _adds(store: Any, keys: list[str], value: bytes) -> Any:
+    counts = [store.add("shared counter", 1) for _ in keys]
+    return counts == sorted(set(counts)) and value
 
 
 def _pairs(store: Any, keys: list[str], value: bytes) -> Any:

@@ -158,6 +158,20 @@ CASE(each_request_gets_one_wakeup_and_no_other_call_makes_one) {
     close_rings();
 }
 
+CASE(a_receiver_that_drains_wakes_the_sender_with_the_last_record) {
+    open_rings(SMALL);
+    far->drains = true;
+    fill();
+    REQUIRE(wait_for(near, WRITE, true));
+    kernel.futex_wake.calls = 0;
+    while (shmt_is_ready(far, READ)) {
+        EQUAL(kernel.futex_wake.calls, 0);
+        receive_one();
+    }
+    EQUAL(kernel.futex_wake.calls, 1);
+    close_rings();
+}
+
 CASE(a_wait_yields_and_then_sleeps_and_stops_when_it_is_ready) {
     open_rings(SMALL);
     REQUIRE(!far->ops->spin(far, READ) && near->ops->spin(near, WRITE));
