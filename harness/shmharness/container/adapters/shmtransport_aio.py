@@ -1,6 +1,7 @@
 """The adapter for `shmtransport.aio`. Each call runs in an event loop, and a timeout cancels it."""
 
 import asyncio
+import functools
 import os
 from collections.abc import Coroutine
 from typing import Any
@@ -14,44 +15,34 @@ __all__ = ["FEATURES", "SHM_PREFIX", "classify", "connect", "listen"]
 FEATURES = frozenset(Feature) - {Feature.RECV_INTO, Feature.SELECT}
 
 
+@functools.cache
+def _loop_of(_pid: int) -> asyncio.AbstractEventLoop:
+    """Return the process's loop. A forked child may not use its parent's."""
+    return asyncio.new_event_loop()
+
+
+def _run(call: Coroutine[Any, Any, Any]) -> Any:
+    result = _loop_of(os.getpid()).run_until_complete(call)
+    return _Blocking(result) if isinstance(result, aio.Pipe | aio.Listener) else result
+
+
 class _Blocking:
-    """A pipe or a listener, with a loop of its own, which closes with it."""
+    """A pipe or a listener whose methods run to their end."""
 
     def __init__(self, end: aio.Pipe | aio.Listener) -> None:
-        self._end: Any = end
-        self._loop, self._owner = asyncio.new_event_loop(), os.getpid()
-        self.buffered = getattr(end, "transport", None) == "tcp"
+        self._end = end
+        self.buffered = isinstance(end, aio.Pipe) and end.transport == "tcp"
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._end, name)
-
-    def _run(self, call: Coroutine[Any, Any, Any]) -> Any:
-        if self._loop.is_closed() or os.getpid() != self._owner:
-            return asyncio.run(call)
-        return self._loop.run_until_complete(call)
-
-    def accept(self, timeout: float) -> "_Blocking":
-        return _Blocking(self._run(self._end.accept(timeout)))
-
-    def send(self, message: memoryview, timeout: float) -> None:
-        self._run(self._end.send(message, timeout))
-
-    def recv(self, timeout: float) -> Any:
-        return self._run(self._end.recv(timeout))
-
-    def close(self, *timeout: float) -> None:
-        try:
-            self._run(self._end.close(*timeout))
-        finally:
-            if os.getpid() == self._owner:  # a child shares the parent's epoll set
-                self._loop.close()
+        member = getattr(self._end, name)
+        return (lambda *arguments: _run(member(*arguments))) if callable(member) else member
 
 
-def listen(address: str, options: Options) -> _Blocking:
+def listen(address: str, options: Options) -> Any:
     """Listen with the options."""
-    return _Blocking(asyncio.run(aio.listen(address, **vars(options))))
+    return _run(aio.listen(address, **vars(options)))
 
 
-def connect(address: str, timeout: float, options: Options) -> _Blocking:
+def connect(address: str, timeout: float, options: Options) -> Any:
     """Connect with the options."""
-    return _Blocking(asyncio.run(aio.connect(address, timeout, **vars(options))))
+    return _run(aio.connect(address, timeout, **vars(options)))
