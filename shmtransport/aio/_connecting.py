@@ -96,6 +96,9 @@ class Listener:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    def __repr__(self) -> str:
+        return f"<shmtransport.aio.Listener on {self.address}>"
+
 
 async def listen(address: str, **options: Unpack[_Options]) -> Listener:
     """Listen for pipes on an address, with the options and errors of `shmtransport.listen`."""

@@ -116,6 +116,9 @@ class Pipe:
     async def __aexit__(self, _type: object, error: BaseException | None, _trace: object) -> None:
         await self._close_after(error, None)
 
+    def __repr__(self) -> str:
+        return repr(self._pipe).replace(".", ".aio.", 1)
+
     def __aiter__(self) -> Self:
         return self
 

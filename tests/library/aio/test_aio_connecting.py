@@ -41,7 +41,7 @@ async def test_a_connect_waits_for_its_listener():
     connecting = asyncio.ensure_future(aio.connect(address, None))
     await until(lambda: connecting._fut_waiter)
     async with await aio.listen(address) as listener, await connecting, await listener.accept():
-        assert listener.address == address
+        assert repr(listener) == f"<shmtransport.aio.Listener on {address}>"
 
 
 async def test_a_handshake_that_is_cancelled_or_times_out_hangs_up():

@@ -30,6 +30,7 @@ async def test_messages_cross_both_ways_at_once(transport):
             assert await asyncio.gather(*both) == [message, message]
         assert near.stats == (3, len(LARGE) + 1) * 2
         assert near.selection[-1].transport == transport
+        assert repr(near).startswith("<shmtransport.aio.Pipe to pid ")
         assert not near.closed
     assert near.closed
 
