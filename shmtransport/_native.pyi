@@ -23,6 +23,8 @@ HEADER_BYTES: int  # the header of a pipe's segment
 ITEM_BYTES: dict[str, int]  # the size of an item, by dtype
 MIN_SHARED_BYTES: int  # the minimum after the header, in a queue's or a workspace's segment
 NONCE_BYTES: int  # the start of every header
+POOL_HEADER_BYTES: int  # before the message, in a segment of a pool
+POOL_SEGMENTS: int  # the most that a pool has
 SIDE_BYTES: int  # each process's part of a header
 SILENCE_SECONDS: int  # a TCP peer whose host is silent for this long counts as dead
 
@@ -106,10 +108,22 @@ class Mapping:
     def close(self) -> None:
         """Unmap the segment, unless it has been taken over."""
 
+class Slot:
+    """The sender's side of one segment of a pool. The caller keeps the descriptor."""
+
+    def __init__(self, descriptor: int, /) -> None: ...
+    def room(self) -> Any:
+        """Return the bytes that can be lent: None while it is in use, and 0 after a fork."""
+    def lend(self, length: int, /) -> memoryview:
+        """Return a writable buffer. The slot is in use until nothing refers to its memory."""
+    def revoke(self) -> None:
+        """Turn the buffer that was lent into private memory with the same bytes."""
+
 class Endpoint:
     """The base class of `Pipe`. It takes over the socket, and the mapping if there is one.
 
     `busy_poll` is the longest gap, in seconds, through which a queue's reader stays awake.
+    With `sealed`, the segments of the peer's pool have to be sealed memfds.
     A subclass provides `_failure(problem, amount)`, which returns the exception to raise,
     and `_wait_logger()`, which returns a callable that is called during long waits.
     """
@@ -121,6 +135,7 @@ class Endpoint:
         mapping: Mapping | None,
         max_message_bytes: int,
         busy_poll: float = 0,
+        sealed: bool = False,
         /,
     ) -> None: ...
     def send(self, buffer: Buffer, timeout: float | None = None) -> None:
@@ -157,8 +172,8 @@ class Endpoint:
         """Return whether a receive would return or raise without waiting.
 
         Waits up to `timeout` seconds, or for ever if it is None, and then returns False. It
-        reads the message into this process's memory, and Ctrl-C loses nothing. Raises BusyError
-        if another call is receiving, and ClosedError if this end is closed.
+        reads a message from `send` into this process's memory, and Ctrl-C loses nothing. Raises
+        BusyError if another call is receiving, and ClosedError if this end is closed.
         """
     def fileno(self) -> int:
         """Return a descriptor to select for reading, which the pipe owns.
@@ -175,6 +190,16 @@ class Endpoint:
         """
     def _progress(self) -> int:
         """Return a count of bytes written, which grows for as long as the peer keeps reading."""
+    def _pass_slot(self, slot: Slot, index: int, /) -> None:
+        """Give the peer the segment, in the place of any other with that index."""
+    def _send_slot(self, slot: Slot, index: int, timeout: float | None, /) -> None:
+        """Like `send`, for the buffer that the slot last lent."""
+    def _await_reader(self, max_unread: int, timeout: float | None, /) -> bool:
+        """Wait until at most that many references are unread. Return False after a timeout."""
+    def _recv_view(self, timeout: float | None, /) -> memoryview:
+        """Like `recv`, but return a read-only view, of the peer's segment if there is one."""
+    def _views_copied(self) -> int:
+        """Return how many of those views were of a copy."""
     def _recv_object(self, timeout: float | None = None) -> Any:
         """Unpickle the next message. One that is not a plain pickle goes to `self._load`."""
     def _join_loop(self) -> int:

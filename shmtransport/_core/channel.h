@@ -8,6 +8,7 @@
 
 #include <stdatomic.h>
 
+#include "pool.h"
 #include "shmtransport.h"
 
 /* A call returns SHMT_AGAIN after about this many bytes, so that its caller can check deadlines and
@@ -46,9 +47,9 @@ struct shmt_channel {
     const shmt_channel_ops *ops;
     int socket;
     uint64_t max_message_bytes;
-    bool forked;        /* this is a forked child, and the channel is its parent's */
-    bool failed;        /* `finish` still delivers, but the peer then sees a death */
-    uint64_t bytes_out; /* counts unfinished messages too, so it shows whether the peer reads */
+    bool forked;         /* this is a forked child, and the channel is its parent's */
+    bool failed;         /* `finish` still delivers, but the peer then sees a death */
+    uint64_t bytes_out;  /* counts unfinished messages too, so it shows whether the peer reads */
     uint64_t step_bytes; /* if set, a call moves about this much at most, whatever the ring holds */
 
     /* Lets a sender check for signals before a message can no longer be abandoned. If this is not
@@ -66,6 +67,7 @@ struct shmt_channel {
         /* Once set, every receive returns this, because the caller drops its partial message. */
         shmt_status final_status;
     } incoming;
+    shmt_pool pool; /* the peer's segments; only a pipe's ring has any */
 
     /* `shmt_descriptor` returns `epoll_fd`, an epoll set of the socket and `wakeup_fd`. That
      * eventfd signals what the socket cannot, such as a message that is already in memory. */

@@ -24,6 +24,7 @@ static void close_descriptors(shmt_channel *channel) {
     shmt_close_descriptor(&channel->epoll_fd);
     shmt_close_descriptor(&channel->wakeup_fd);
     shmt_close_descriptor(&channel->socket);
+    shmt_pool_clear(&channel->pool);
 }
 
 static void close_in_child(void) {

@@ -1,15 +1,21 @@
 """One end of a connection. Sending and receiving are the C core's own methods."""
 
+import contextlib
 import pickle
+import socket
+import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn, Self
 
 from shmtransport import _errors, _native, _objects
+from shmtransport._options import Deadline, whole_number
 from shmtransport._os.finalizers import Closable
 from shmtransport._os.forks import no_fork
 from shmtransport._os.unwinding import Ending, escaping_error
 from shmtransport._os.waiting import WaitLogger, call_last
+from shmtransport._pipe.pool import Pool, Slot
 from shmtransport._protocol.handshake import AgreedOptions
-from shmtransport._selection import Selection
+from shmtransport._selection import Selection, UnavailableError
 from shmtransport._transports.base import Negotiated
 
 FAILURES: dict[str, tuple[type[Exception], str]] = {
@@ -54,6 +60,27 @@ class Stats(NamedTuple):
     bytes_received: int
 
 
+class Copies(NamedTuple):
+    """How many messages `reserve` and `recv_view` had to copy, and why `reserve` last had to."""
+
+    sent: int
+    received: int
+    reason: str
+
+
+class _Viewing(NamedTuple):
+    """Unlike a generator, this gives Ctrl-C no chance between the receive and the block."""
+
+    pipe: _native.Endpoint
+    timeout: float | None
+
+    def __enter__(self) -> memoryview:
+        return call_last(self.pipe._recv_view, self.timeout)
+
+    def __exit__(self, *_: object) -> None:
+        """Releasing the view would be unsafe: `torch.frombuffer` keeps it, but does not lock it."""
+
+
 class Pipe(_native.Endpoint, Closable):
     """One end of a duplex connection that carries whole messages, once each and in order.
 
@@ -72,6 +99,9 @@ class Pipe(_native.Endpoint, Closable):
         self._selection = selection
         self._agreed = agreed
         self._ring_bytes = link.ring_bytes
+        self._pool = Pool(self.transport)
+        self._has_pool = bool(link.mapping) and link.control.sock.family == socket.AF_UNIX
+        self._sends_copied, self._why_copied = 0, ""
         with no_fork:
             super().__init__(
                 link.control.sock,
@@ -79,6 +109,7 @@ class Pipe(_native.Endpoint, Closable):
                 link.mapping,
                 agreed.max_message_bytes,
                 link.busy_poll_seconds,
+                self.transport == "shm-memfd",
             )
 
     @property
@@ -100,6 +131,11 @@ class Pipe(_native.Endpoint, Closable):
     def stats(self) -> Stats:
         """The counts of messages and bytes so far."""
         return Stats(*self._counters())
+
+    @property
+    def copies(self) -> Copies:
+        """The counts of messages that `reserve` and `recv_view` copied, and the last reason."""
+        return Copies(self._sends_copied, self._views_copied(), self._why_copied)
 
     @property
     def closed(self) -> bool:
@@ -154,6 +190,71 @@ class Pipe(_native.Endpoint, Closable):
         except EOFError as error:  # which the caller would take for the end of the pipe
             raise pickle.UnpicklingError(f"the message is not a whole pickle: {error}") from error
 
+    @contextlib.contextmanager
+    def reserve(self, length: int, timeout: float | None = None) -> Iterator[memoryview]:
+        """Give a `with` block a buffer to write a message in, and send it when the block ends.
+
+        Nothing is sent after an exception. The buffer starts with arbitrary bytes, and writes
+        after the block never reach the peer. If no shared memory is free, the message is copied,
+        and `copies` counts that. The errors are those of `send`.
+
+        Args:
+            length: The size of the message, in bytes.
+            timeout: The seconds to wait for the peer, before and after the block together.
+        """
+        length, deadline = whole_number("length", length, 0), Deadline(timeout)
+        self._progress()  # raises if this end is closed
+        if length > self._agreed.max_message_bytes:
+            raise self._failure("too-large", length)
+        slot, reason = None, ""
+        try:
+            slot, buffer = (
+                self._lend(length, deadline) if length else (None, memoryview(bytearray()))
+            )
+        except UnavailableError as error:
+            buffer, reason = memoryview(bytearray(length)), str(error)
+        timeout, memory = deadline.left(), buffer.obj
+        # `torch.frombuffer` keeps the view but does not lock it, so the memory outlives a release.
+        weakref.finalize(buffer, id, memory).atexit = False
+        yield buffer
+        with contextlib.suppress(BufferError):
+            buffer.release()
+        if slot:
+            slot.revoke()
+            self._send_slot(slot, slot.index, timeout)
+        else:
+            self.send(memory, timeout)
+            self._sends_copied += bool(reason)
+            self._why_copied = reason or self._why_copied
+
+    def _lend(self, length: int, deadline: Deadline) -> tuple[Slot, memoryview]:
+        if not self._has_pool:
+            raise UnavailableError("the pool needs shared memory, and a unix socket to pass it")
+        # A copy that is larger than the ring would have to wait for the receiver too.
+        for max_unread in (2, 0) if length > (self._ring_bytes or 0) else ():
+            try:
+                return self._pool.lend(self, length)
+            except UnavailableError:
+                if not self._pool.has_slot_for(length):
+                    raise
+            if not self._await_reader(max_unread, deadline.left()):
+                raise self._failure("send-timeout", length)
+        return self._pool.lend(self, length)
+
+    def recv_view(
+        self, timeout: float | None = None
+    ) -> contextlib.AbstractContextManager[memoryview]:
+        """Give a `with` block a read-only view of the next message.
+
+        A message from `reserve` is read in place. Any other is copied, and `copies` counts that.
+        The view, and every array made from it, stays valid after the block and after a close.
+        Timeouts, Ctrl-C and the errors are as for `recv`.
+
+        Args:
+            timeout: The seconds to wait for a whole message.
+        """
+        return _Viewing(self, timeout)
+
     def _load(self, message: Any) -> Any:
         return _objects.load(message)
 
@@ -174,6 +275,7 @@ class Pipe(_native.Endpoint, Closable):
         self._close_after(escaping_error(), timeout)
 
     def _end(self, ending: Ending, timeout: float | None) -> None:
+        self._pool.close()
         self._close(timeout, ending is Ending.FINISHED)
 
     @property

@@ -22,6 +22,12 @@ _SMALL_FROM_BYTES = 64 << 20
 _SMALL_BYTES = 256 << 10
 
 
+def must_keep_small() -> bool:
+    """Return whether this process has mapped all that it should, if its memory limit is hidden."""
+    with unavailable_on_error("read the cgroup"):
+        return mapped_bytes() >= _SMALL_FROM_BYTES and cgroup.may_hide_a_limit()
+
+
 async def share(context: NegotiationContext, backing: str) -> Negotiated:
     """Let each end in turn try to provide the segment, since they may be under different limits."""
     wanted = HEADER_BYTES + 2 * context.ring_bytes
@@ -55,9 +61,7 @@ async def _offer(
 ) -> tuple[Mapping, Message]:
     with contextlib.ExitStack() as unless_shared, contextlib.ExitStack() as until_answered:
         try:
-            with unavailable_on_error("read the cgroup"):
-                keep_small = mapped_bytes() >= _SMALL_FROM_BYTES and cgroup.may_hide_a_limit()
-            size = min(wanted, _SMALL_BYTES) if keep_small else wanted
+            size = min(wanted, _SMALL_BYTES) if must_keep_small() else wanted
             segment = until_answered.enter_context(segment_transfer.create(backing, size))
             if size < wanted and not segment.shrunk_because:
                 segment.shrunk_because = "it has many rings, and cannot see its memory limit"

@@ -73,7 +73,7 @@ proctype waker(byte me) {
         /* shm/ring_view.h write_record: atomic_store(&mine->produced, */
         /* shm/ring.c ring_send: write_record(out, */
         /* shm/fanout.c fanout_send: write_record(out, */
-        /* shm/ring.c ring_receive: atomic_store(&self->mine->consumed, */
+        /* shm/ring.c consume_record: atomic_store(&self->mine->consumed, */
         /* shm/ring.c receive_and_count: atomic_store(&self->mine->taken, */
         /* shm/ring.c ring_finish: atomic_store(&self->mine->liveness.futex, */
         /* shm/fanout.c fanout_finish: atomic_store(&self->mine->liveness.futex, */
@@ -82,7 +82,7 @@ proctype waker(byte me) {
 
         /* shm/ring.c ring_send: wake_peer(self, out, SHMT_DATA); */
         /* shm/fanout.c fanout_send: wake_readers(self); */
-        /* shm/ring.c ring_receive: wake_peer(self, in, SHMT_SPACE); */
+        /* shm/ring.c consume_record: wake_peer(self, in, SHMT_SPACE); */
         /* shm/ring.c receive_and_count: wake_peer(self, &self->in, SHMT_SPACE); */
         /* shm/ring.c ring_finish: wake_peer(self, &self->out, SHMT_DATA); */
         /* shm/fanout.c fanout_finish: wake_readers(self); */
@@ -129,7 +129,7 @@ proctype waiter(byte me) {
 #else
             /* channel.c shmt_arm: request_wakeup(channel, interests); */
             /* binding/poller.c park: request_wakeup(channel, entry->interests) */
-            /* shm/ring.c ring_request_wakeup: recv(channel->socket, */
+            /* shm/ring.c ring_request_wakeup: shmt_pool_read_socket( */
             atomic { len(buffer[me]) == 0 -> socket_bytes = 0 }
 #endif
             /* shm/ring.c ring_wait: atomic_store(&self->mine->requests[event].futex_request, */

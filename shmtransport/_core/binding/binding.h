@@ -45,6 +45,7 @@ typedef struct {
     PyObject *unpickled;     /* the object in `pending`, if Ctrl-C kept it from being returned */
     bool has_message;        /* `pending` is a whole message */
     uint64_t messages_sent, bytes_sent, messages_received, bytes_received;
+    uint64_t views_copied; /* messages that `_recv_view` could not return in place */
 } Endpoint;
 
 /* A mapped segment, until a channel or a workspace takes it over. */
@@ -53,6 +54,15 @@ typedef struct {
     shmt_segment segment;
     unsigned side, sides; /* `sides` is 0 for a pipe */
 } Mapping;
+
+/* The sender's side of one segment of a pool. */
+typedef struct {
+    PyObject_HEAD
+    int descriptor;
+    shmt_block *block, *revoked; /* `revoked` is what a buffer that was kept now points to */
+    uint64_t ticket, length;     /* of the last message that was sent, and the last lent */
+    unsigned long forks;
+} Slot;
 
 typedef struct {
     int64_t timeout; /* nanoseconds; negative for none */
@@ -71,18 +81,20 @@ typedef struct Operation {
         };
         uint64_t length;
         char *buffer;
+        const shmt_reference *reference;
     };
     bool waited;
     PyObject **wait_logger; /* for `log_wait`; NULL if this wait is not logged */
 } Operation;
 
 /* A `PyMethodDef` for a function whose signature is not exactly PyCFunction's. */
-#define METHOD(name, function, flags, doc)                                                         \
-    { name, (PyCFunction)(void (*)(void))function, flags, doc }
+#define METHOD(name, function, flags, doc) {name, (PyCFunction)(void (*)(void))function, flags, doc}
 #define FAST (METH_FASTCALL | METH_KEYWORDS)
 
 extern PyType_Spec endpoint_spec, enqueuer_spec, fanout_spec, poller_spec, workspace_spec;
-extern PyTypeObject *endpoint_type, *fanout_type, *mapping_type;
+extern PyType_Spec lease_spec, slot_spec;
+extern PyTypeObject *endpoint_type, *fanout_type, *lease_type, *mapping_type, *slot_type;
+extern size_t pool_bytes; /* the total size of this process's slots */
 
 /* Parses the arguments (first, timeout=None) of a FAST method, or just (timeout=None) if
  * `first_name` is NULL. `*first` is a borrowed reference. */
@@ -132,11 +144,15 @@ PyObject *endpoint_progress(Endpoint *, PyObject *);
 PyObject *endpoint_send(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
 PyObject *endpoint_send_parts(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
 PyObject *endpoint_offer(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
+PyObject *endpoint_pass_slot(Endpoint *, PyObject *);
+PyObject *endpoint_send_slot(Endpoint *, PyObject *);
+PyObject *endpoint_await_reader(Endpoint *, PyObject *);
 
 /* The receiving methods, in receive.c. */
 PyObject *endpoint_recv(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
 PyObject *endpoint_recv_into(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
 PyObject *endpoint_recv_object(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
+PyObject *endpoint_recv_view(Endpoint *, PyObject *);
 PyObject *endpoint_poll(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
 PyObject *endpoint_peek(Endpoint *, PyObject *);
 PyObject *endpoint_pending_bytes(Endpoint *, PyObject *);
@@ -160,6 +176,8 @@ extern PyMethodDef system_functions[];
 
 /* Returns a writable buffer over a bytes object that no other code has seen. */
 PyObject *block_from_bytes(PyObject *);
+/* Returns a memoryview of a message in a pool, which takes its own hold on the block. */
+PyObject *view_of_lease(shmt_lease);
 /* The last step of every `tp_dealloc`: frees the object, and releases its type. */
 void free_instance(PyObject *);
 /* Appends `item`, and steals the reference. On failure, or if `item` is NULL, it clears `*list`. */

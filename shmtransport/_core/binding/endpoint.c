@@ -15,10 +15,10 @@ static shmt_channel *open_ring(Mapping *mapping, double busy_poll, int socket, u
 
 static int endpoint_init(Endpoint *self, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
     PyObject *sock, *mapping;
-    int tcp;
+    int tcp, sealed = 0;
     unsigned long long limit;
     double busy_poll = 0;
-    if (!PyArg_ParseTuple(arguments, "OpOK|d", &sock, &tcp, &mapping, &limit, &busy_poll))
+    if (!PyArg_ParseTuple(arguments, "OpOK|dp", &sock, &tcp, &mapping, &limit, &busy_poll, &sealed))
         return -1;
     bool shared = PyObject_TypeCheck(mapping, mapping_type) && ((Mapping *)mapping)->segment.base;
     if (self->channel || (!shared && mapping != Py_None)) {
@@ -31,6 +31,7 @@ static int endpoint_init(Endpoint *self, PyObject *arguments, PyObject *Py_UNUSE
     Py_DECREF(descriptor);
     self->channel = shared ? open_ring((Mapping *)mapping, busy_poll, socket, limit)
                            : shmt_stream_open(socket, tcp, limit);
+    if (self->channel) self->channel->pool.sealed = sealed;
     if (self->channel) return 0;
     PyErr_SetFromErrno(PyExc_OSError);
     close(socket);
@@ -129,6 +130,10 @@ PyObject *endpoint_counters(Endpoint *self, PyObject *Py_UNUSED(ignored)) {
                          (K)self->messages_received, (K)self->bytes_received);
 }
 
+static PyObject *endpoint_views_copied(Endpoint *self, PyObject *Py_UNUSED(ignored)) {
+    return PyLong_FromUnsignedLongLong(self->views_copied);
+}
+
 PyObject *endpoint_progress(Endpoint *self, PyObject *Py_UNUSED(ignored)) {
     return check_open(self) ? NULL : PyLong_FromUnsignedLongLong(self->channel->bytes_out);
 }
@@ -166,8 +171,8 @@ static const char poll_doc[] =
     "poll($self, /, timeout=0)\n--\n\n"
     "Return whether a receive would return or raise without waiting.\n\n"
     "Waits up to `timeout` seconds, or for ever if it is None, and then returns False. It\n"
-    "reads the message into this process's memory, and Ctrl-C loses nothing. Raises BusyError\n"
-    "if another call is receiving, and ClosedError if this end is closed.";
+    "reads a message from `send` into this process's memory, and Ctrl-C loses nothing. Raises\n"
+    "BusyError if another call is receiving, and ClosedError if this end is closed.";
 
 static const char fileno_doc[] =
     "fileno($self, /)\n--\n\n"
@@ -184,6 +189,11 @@ static PyMethodDef methods[] = {
     METHOD("_send_parts", endpoint_send_parts, FAST, NULL),
     METHOD("_offer", endpoint_offer, FAST, NULL),
     METHOD("_recv_object", endpoint_recv_object, FAST, NULL),
+    METHOD("_recv_view", endpoint_recv_view, METH_O, NULL),
+    METHOD("_views_copied", endpoint_views_copied, METH_NOARGS, NULL),
+    METHOD("_pass_slot", endpoint_pass_slot, METH_VARARGS, NULL),
+    METHOD("_send_slot", endpoint_send_slot, METH_VARARGS, NULL),
+    METHOD("_await_reader", endpoint_await_reader, METH_VARARGS, NULL),
     METHOD("_peek", endpoint_peek, METH_NOARGS, NULL),
     METHOD("_pending_bytes", endpoint_pending_bytes, METH_NOARGS, NULL),
     METHOD("_join_loop", endpoint_join_loop, METH_NOARGS, NULL),

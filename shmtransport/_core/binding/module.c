@@ -6,7 +6,7 @@
 #include "../socket/tcp.h"
 #include "poller.h"
 
-PyTypeObject *endpoint_type, *fanout_type, *mapping_type;
+PyTypeObject *endpoint_type, *fanout_type, *lease_type, *mapping_type, *slot_type;
 static PyTypeObject *block_type;
 
 void free_instance(PyObject *self) {
@@ -112,6 +112,10 @@ PyMODINIT_FUNC PyInit__native(void) {
         PyModule_AddIntConstant(module, "SIDE_BYTES", sizeof(shmt_side)) ||
         PyModule_AddIntConstant(module, "MIN_SHARED_BYTES", SHMT_MIN_SHARED_BYTES) ||
         PyModule_AddIntConstant(module, "SILENCE_SECONDS", SHMT_SILENCE_SECONDS) ||
+        PyModule_AddIntConstant(module, "POOL_SEGMENTS", SHMT_POOL_SEGMENTS) ||
+        PyModule_AddIntConstant(module, "POOL_HEADER_BYTES", sizeof(shmt_pool_segment)) ||
+        !(lease_type = add_type(module, &lease_spec)) ||
+        !(slot_type = add_type(module, &slot_spec)) ||
         !(endpoint_type = add_type(module, &endpoint_spec)) ||
         !(fanout_type = add_type(module, &fanout_spec)) || !add_type(module, &enqueuer_spec) ||
         !add_type(module, &poller_spec) || !(mapping_type = add_type(module, &mapping_spec)) ||

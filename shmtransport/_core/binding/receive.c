@@ -56,9 +56,9 @@ static int allocate_or_refuse(Endpoint *self, const Py_buffer *target, uint64_t 
 
 /* Receives a whole message into `target`, if that is given and large enough, or else into
  * `pending`. The caller learns nothing before then, not even the length, because the sender may
- * still abandon the message. */
+ * still abandon the message. With `in_place`, a message that is in the pool stays there. */
 static shmt_status fetch_message(Endpoint *self, const Py_buffer *target, Deadline *deadline,
-                                 uint64_t *length) {
+                                 uint64_t *length, bool in_place) {
     while (!self->has_message) {
         Operation peek = {.attempt = try_peek, .interest = SHMT_READABLE, .small = true};
         shmt_status status = run_operation(self, &peek, deadline);
@@ -66,6 +66,7 @@ static shmt_status fetch_message(Endpoint *self, const Py_buffer *target, Deadli
         if (check_open(self)) return SHMT_EXCEPTION;
 
         *length = peek.length;
+        if (in_place && self->channel->pool.incoming.block && !self->pending) return SHMT_OK;
         bool direct = !self->pending && target && *length <= (uint64_t)target->len;
         if (!direct && !self->pending && allocate_or_refuse(self, target, *length))
             return SHMT_EXCEPTION;
@@ -139,7 +140,7 @@ PyObject *endpoint_recv(Endpoint *self, PyObject *const *arguments, Py_ssize_t c
         begin_recv(self))
         return NULL;
     uint64_t length;
-    shmt_status status = fetch_message(self, NULL, &deadline, &length);
+    shmt_status status = fetch_message(self, NULL, &deadline, &length, false);
     return end_recv(self,
                     status == SHMT_OK ? consume(self, length) : raise_recv_error(self, status));
 }
@@ -162,7 +163,7 @@ static PyObject *unpickle(Endpoint *self) {
  * unpickling raises an ordinary exception. */
 static PyObject *receive_object(Endpoint *self, Deadline *deadline) {
     uint64_t length;
-    shmt_status status = fetch_message(self, NULL, deadline, &length);
+    shmt_status status = fetch_message(self, NULL, deadline, &length, false);
     if (status != SHMT_OK) return raise_recv_error(self, status);
     if (!self->unpickled) self->unpickled = unpickle(self);
     if (self->unpickled ? PyErr_CheckSignals() : !PyErr_ExceptionMatches(PyExc_Exception))
@@ -183,7 +184,7 @@ PyObject *endpoint_recv_object(Endpoint *self, PyObject *const *arguments, Py_ss
 
 static PyObject *receive_into(Endpoint *self, const Py_buffer *target, Deadline *deadline) {
     uint64_t length;
-    shmt_status status = fetch_message(self, target, deadline, &length);
+    shmt_status status = fetch_message(self, target, deadline, &length, false);
     if (status != SHMT_OK) return raise_recv_error(self, status);
     if (length > (uint64_t)target->len) {
         raise_error(self, "buffer-too-small", length);
@@ -211,6 +212,28 @@ PyObject *endpoint_recv_into(Endpoint *self, PyObject *const *arguments, Py_ssiz
     return result;
 }
 
+static PyObject *receive_view(Endpoint *self, Deadline *deadline) {
+    uint64_t length;
+    shmt_status status = fetch_message(self, NULL, deadline, &length, true);
+    if (status != SHMT_OK) return raise_recv_error(self, status);
+    if (PyErr_CheckSignals() || check_open(self)) return NULL;
+    bool copied = self->has_message;
+    PyObject *view = copied ? PyMemoryView_FromObject(self->pending)
+                            : view_of_lease(self->channel->pool.incoming);
+    if (!view) return NULL;
+    /* The allocation may have run a finalizer that closed the pipe. */
+    if (!copied && is_open(self)) shmt_receive(self->channel, NULL);
+    self->views_copied += copied && length;
+    Py_XDECREF(consume(self, length));
+    return view;
+}
+
+PyObject *endpoint_recv_view(Endpoint *self, PyObject *timeout) {
+    Deadline deadline;
+    if (parse_timeout(timeout, &deadline) || begin_recv(self)) return NULL;
+    return end_recv(self, receive_view(self, &deadline));
+}
+
 PyObject *endpoint_poll(Endpoint *self, PyObject *const *arguments, Py_ssize_t count,
                         PyObject *keywords) {
     Deadline deadline;
@@ -219,7 +242,7 @@ PyObject *endpoint_poll(Endpoint *self, PyObject *const *arguments, Py_ssize_t c
         return NULL;
     if (!count && !keywords) deadline.timeout = 0;
     uint64_t length;
-    shmt_status status = fetch_message(self, NULL, &deadline, &length);
+    shmt_status status = fetch_message(self, NULL, &deadline, &length, true);
     return end_recv(self, status == SHMT_EXCEPTION ? NULL : PyBool_FromLong(status != SHMT_AGAIN));
 }
 

@@ -6,6 +6,7 @@
  */
 #include "binding.h"
 
+#include "../shm/ring.h"
 #include "../wait.h"
 
 typedef struct Waiter {
@@ -81,6 +82,19 @@ static shmt_status try_send(shmt_channel *channel, Operation *operation) {
     return shmt_send(channel, operation->parts, operation->count);
 }
 
+/* Counts a message that was sent, or raises why it was not. */
+static int end_send(Endpoint *self, shmt_status status, uint64_t length) {
+    if (status == SHMT_OK) {
+        self->messages_sent++;
+        self->bytes_sent += length;
+        return 0;
+    }
+    if (status == SHMT_AGAIN) return raise_error(self, "send-timeout", length);
+    if (status == SHMT_TOO_LARGE) return raise_error(self, "too-large", length);
+    raise_status(self, status);
+    return -1;
+}
+
 /* What happens to a message that is unfinished at the deadline. `send` abandons it and raises;
  * `_offer` keeps it and returns False. */
 typedef enum { ABANDON, KEEP } Unfinished;
@@ -90,19 +104,9 @@ static PyObject *send_message(Endpoint *self, const shmt_part *parts, size_t cou
     Operation operation = {try_send, SHMT_WRITABLE, length <= SMALL_MESSAGE_BYTES, .parts = parts,
                            .count = count};
     shmt_status status = run_in_turn(self, &operation, deadline, unfinished == KEEP);
-    if (status == SHMT_OK) {
-        self->messages_sent++;
-        self->bytes_sent += length;
-        return Py_NewRef(unfinished == KEEP ? Py_True : Py_None);
-    }
     if (unfinished == KEEP && status == SHMT_AGAIN) Py_RETURN_FALSE;
-    if (status == SHMT_AGAIN)
-        raise_error(self, "send-timeout", length);
-    else if (status == SHMT_TOO_LARGE)
-        raise_error(self, "too-large", length);
-    else
-        raise_status(self, status);
-    return NULL;
+    if (end_send(self, status, length)) return NULL;
+    return Py_NewRef(unfinished == KEEP ? Py_True : Py_None);
 }
 
 PyObject *endpoint_send(Endpoint *self, PyObject *const *arguments, Py_ssize_t count,
@@ -158,4 +162,52 @@ PyObject *endpoint_send_parts(Endpoint *self, PyObject *const *arguments, Py_ssi
 PyObject *endpoint_offer(Endpoint *self, PyObject *const *arguments, Py_ssize_t count,
                          PyObject *keywords) {
     return send_buffers(self, arguments, count, keywords, KEEP);
+}
+
+/* The steps of `reserve`. They are only for a pipe that has a ring. */
+
+PyObject *endpoint_pass_slot(Endpoint *self, PyObject *arguments) {
+    Slot *slot;
+    unsigned char index;
+    if (!PyArg_ParseTuple(arguments, "O!b", slot_type, &slot, &index) || check_open(self))
+        return NULL;
+    if (shmt_pool_pass(self->channel->socket, index, slot->descriptor)) Py_RETURN_NONE;
+    return PyErr_SetFromErrno(PyExc_OSError);
+}
+
+static shmt_status try_send_reference(shmt_channel *channel, Operation *operation) {
+    return shmt_ring_send_reference(channel, operation->reference);
+}
+
+PyObject *endpoint_send_slot(Endpoint *self, PyObject *arguments) {
+    Slot *slot;
+    unsigned char index;
+    PyObject *timeout;
+    Deadline deadline;
+    if (!PyArg_ParseTuple(arguments, "O!bO", slot_type, &slot, &index, &timeout) ||
+        parse_timeout(timeout, &deadline))
+        return NULL;
+    /* Tickets are far apart, so that a damaged header does not hand a segment back. */
+    shmt_reference reference = {index, slot->ticket + 0x9e3779b97f4a7c15u, slot->length, 0};
+    reference.checksum = reference.ticket + reference.length + slot->block->segment->nonce[0];
+    Operation operation = {try_send_reference, SHMT_WRITABLE, true, .reference = &reference};
+    if (end_send(self, run_in_turn(self, &operation, &deadline, false), slot->length)) return NULL;
+    slot->ticket = reference.ticket;
+    Py_RETURN_NONE;
+}
+
+static shmt_status try_await_reader(shmt_channel *channel, Operation *operation) {
+    return shmt_ring_await_reader(channel, operation->length);
+}
+
+PyObject *endpoint_await_reader(Endpoint *self, PyObject *arguments) {
+    unsigned char max_unread;
+    PyObject *timeout;
+    Deadline deadline;
+    if (!PyArg_ParseTuple(arguments, "bO", &max_unread, &timeout) ||
+        parse_timeout(timeout, &deadline))
+        return NULL;
+    Operation operation = {try_await_reader, SHMT_WRITABLE, true, .length = max_unread};
+    shmt_status status = run_in_turn(self, &operation, &deadline, false);
+    return status == SHMT_EXCEPTION ? NULL : PyBool_FromLong(status != SHMT_AGAIN);
 }

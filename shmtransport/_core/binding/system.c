@@ -58,7 +58,7 @@ static PyObject *prepare_tcp(PyObject *Py_UNUSED(module), PyObject *sock) {
 }
 
 static PyObject *mapped_bytes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
-    return PyLong_FromSize_t(shmt_mapped_bytes());
+    return PyLong_FromSize_t(shmt_mapped_bytes() + pool_bytes);
 }
 
 /* The same loop in Python could be interrupted between two iterations. */

@@ -68,6 +68,7 @@ typedef struct {
     atomic_bool corrupt, hung_up, armed; /* `armed`: we have stored a socket request for data */
 
     ring_view in, out;
+    uint64_t mark;      /* SHMT_REFERENCE_MARK while a reference is being sent, and else 0 */
     uint64_t committed; /* the position at which the last whole message that we sent ends */
     uint64_t taken;     /* a private copy of `mine->taken` */
     shmt_busy_poll busy_poll;
@@ -135,7 +136,7 @@ static shmt_status ring_send(shmt_channel *channel, const shmt_part *parts, uint
             channel->commit = SHMT_COMMIT_READY;
             return SHMT_AGAIN;
         }
-        write_record(out, self->mine, &source, payload, length);
+        write_record(out, self->mine, &source, payload, length | self->mark);
         wake_peer(self, out, SHMT_DATA);
         channel->bytes_out += payload;
     } while (out->sent < length);
@@ -145,6 +146,23 @@ static shmt_status ring_send(shmt_channel *channel, const shmt_part *parts, uint
 }
 
 static void ring_abandon(shmt_channel *channel) { ((ring *)channel)->out.sent = 0; }
+
+/* A reference fits in one slot, so it is always one record. */
+shmt_status shmt_ring_send_reference(shmt_channel *channel, const shmt_reference *reference) {
+    ring *self = (ring *)channel;
+    self->mark = SHMT_REFERENCE_MARK;
+    shmt_status status =
+        ring_send(channel, &(shmt_part){reference, sizeof *reference}, sizeof *reference);
+    self->mark = 0;
+    return status;
+}
+
+shmt_status shmt_ring_await_reader(shmt_channel *channel, uint64_t max_unread) {
+    ring *self = (ring *)channel;
+    self->out.needed = self->out.capacity - (max_unread + 1) * SHMT_SLOT;
+    shmt_status status = peer_status(self);
+    return status == SHMT_OK && !has_space(self) ? SHMT_AGAIN : status;
+}
 
 /* Receiving. */
 
@@ -181,6 +199,38 @@ static bool is_next(const ring *self, uint64_t tag, unsigned kind) {
     return tag == shmt_tag(self->in.number, kind, shmt_tag_payload(tag));
 }
 
+static shmt_status begin_reference(ring *self, uint64_t tag) {
+    shmt_channel *channel = &self->channel;
+    shmt_reference reference;
+    memcpy(&reference, current_record(&self->in)->payload, sizeof reference);
+    if (tag != shmt_tag(self->in.number, SHMT_FIRST_RECORD, sizeof reference) ||
+        reference.length > channel->max_message_bytes)
+        return mark_corrupt(self);
+    channel->incoming.length = reference.length;
+    shmt_status status = shmt_pool_resolve(&channel->pool, channel->socket, reference);
+    return status == SHMT_CORRUPT ? mark_corrupt(self) : status;
+}
+
+/* Moves past the current record, and gives its space back to the writer. */
+static inline void consume_record(ring *self, ring_view *in, uint64_t bytes) {
+    advance(in, bytes);
+    atomic_store(&self->mine->consumed, shmt_scramble(in->position));
+    if (!self->channel.drains || !current_tag(self)) wake_peer(self, in, SHMT_SPACE);
+}
+
+/* With no buffer, the caller has made its own lease, and so hands the segment back itself. */
+static shmt_status receive_reference(ring *self, char *buffer) {
+    shmt_lease *lease = &self->channel.pool.incoming;
+    if (buffer) {
+        memcpy(buffer, lease->block->segment->payload, lease->length);
+        shmt_lease_end(lease, true);
+    }
+    shmt_block_drop(&lease->block);
+    self->channel.incoming.received = lease->length;
+    consume_record(self, &self->in, SHMT_SLOT);
+    return SHMT_OK;
+}
+
 static shmt_status ring_begin_receiving(shmt_channel *channel) {
     ring *self = (ring *)channel;
     uint64_t tag;
@@ -188,6 +238,7 @@ static shmt_status ring_begin_receiving(shmt_channel *channel) {
     if (status != SHMT_OK) return status;
     uint64_t length =
         atomic_load_explicit(&current_record(&self->in)->message_bytes, memory_order_relaxed);
+    if (length == (SHMT_REFERENCE_MARK | sizeof(shmt_reference))) return begin_reference(self, tag);
     if (!is_next(self, tag, SHMT_FIRST_RECORD) || length > channel->max_message_bytes)
         return mark_corrupt(self);
     channel->incoming.length = length;
@@ -196,6 +247,7 @@ static shmt_status ring_begin_receiving(shmt_channel *channel) {
 
 static shmt_status ring_receive(shmt_channel *channel, char *buffer) {
     ring *self = (ring *)channel;
+    if (channel->pool.incoming.block) return receive_reference(self, buffer);
     ring_view *in = &self->in;
     uint64_t length = channel->incoming.length, *received = &channel->incoming.received;
     uint64_t pause_at = *received + shmt_step(channel, bytes_per_call(in));
@@ -217,9 +269,7 @@ static shmt_status ring_receive(shmt_channel *channel, char *buffer) {
         else if (payload)
             memcpy(buffer + *received, current_record(in)->payload, payload);
         *received += payload;
-        advance(in, bytes);
-        atomic_store(&self->mine->consumed, shmt_scramble(in->position));
-        if (!channel->drains || !current_tag(self)) wake_peer(self, in, SHMT_SPACE);
+        consume_record(self, in, bytes);
     } while (*received < length);
     return SHMT_OK;
 }
@@ -292,8 +342,7 @@ static bool ring_wait(shmt_channel *channel, unsigned interest, int64_t until, b
 
 static uint32_t ring_request_wakeup(shmt_channel *channel, unsigned interests) {
     ring *self = (ring *)channel;
-    char wakeups[64];
-    ssize_t count = recv(channel->socket, wakeups, sizeof wakeups, MSG_DONTWAIT);
+    ssize_t count = shmt_pool_read_socket(&channel->pool, channel->socket);
     if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) check_hang_up(self);
 
     if (interests & SHMT_WRITABLE)
@@ -337,10 +386,18 @@ static void ring_release(shmt_channel *channel) { shmt_segment_unmap(&((ring *)c
 
 #define RING_OPS(receiving_call)                                                                   \
     {                                                                                              \
-        .in_memory = true, .send = ring_send, .abandon = ring_abandon,                             \
-        .begin_receiving = ring_begin_receiving, .receive = receiving_call, .ready = ring_ready,   \
-        .spin = ring_spin, .wait = ring_wait, .request_wakeup = ring_request_wakeup,               \
-        .peer_is_gone = ring_peer_is_gone, .finish = ring_finish, .release = ring_release,         \
+        .in_memory = true,                                                                         \
+        .send = ring_send,                                                                         \
+        .abandon = ring_abandon,                                                                   \
+        .begin_receiving = ring_begin_receiving,                                                   \
+        .receive = receiving_call,                                                                 \
+        .ready = ring_ready,                                                                       \
+        .spin = ring_spin,                                                                         \
+        .wait = ring_wait,                                                                         \
+        .request_wakeup = ring_request_wakeup,                                                     \
+        .peer_is_gone = ring_peer_is_gone,                                                         \
+        .finish = ring_finish,                                                                     \
+        .release = ring_release,                                                                   \
     }
 
 static const shmt_channel_ops pipe_ops = RING_OPS(ring_receive),

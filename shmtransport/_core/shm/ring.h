@@ -17,4 +17,10 @@ shmt_channel *shmt_ring_open(shmt_segment *, int socket, uint64_t max_message_by
 shmt_channel *shmt_ring_open_reader(shmt_segment *, unsigned side, unsigned sides,
                                     int64_t max_busy_poll, int socket, uint64_t max_message_bytes);
 
+/* Sends a reference to a message in the pool, as `shmt_send` sends a message. */
+shmt_status shmt_ring_send_reference(shmt_channel *, const shmt_reference *);
+/* Returns SHMT_AGAIN while more is unread than that many references. A wait for SHMT_WRITABLE then
+ * waits for this. */
+shmt_status shmt_ring_await_reader(shmt_channel *, uint64_t max_unread);
+
 #endif

@@ -1,6 +1,7 @@
 """Connects the ranks in a ring with each library: a rank sends to the next one.
 
 Every contender copies from the sender's buffer into the receiver's, and reuses both buffers.
+For frames, those that can lend their own memory do that instead.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import shmtransport
-from shmharness.bench.pipe.cases import ICEORYX, MPI, SOCKET
+from shmharness.bench.pipe.cases import COPYING, ICEORYX, MPI, SOCKET
 from shmharness.bench.results import OURS
 
 
@@ -48,10 +49,13 @@ class Endpoint(NamedTuple):
     send_option: Any
     receive: Callable[[bytearray, Any], object]
     receive_option: Any
+    # Context managers for a buffer of that length to write, and for the next message to read.
+    reserve: Any = None
+    view: Any = None
 
 
 @contextlib.contextmanager
-def _ours(position: Position) -> Iterator[Endpoint]:
+def _ours(position: Position, lends: bool = True) -> Iterator[Endpoint]:
     with (
         shmtransport.listen(
             f"unix://{position.directory}/{position.rank}", transports=["shm-memfd"]
@@ -60,7 +64,8 @@ def _ours(position: Position) -> Iterator[Endpoint]:
         listener.accept() as incoming,
     ):
         position.barrier("connected")
-        yield Endpoint(outgoing.send, None, incoming.recv_into, None)
+        lenders = (outgoing.reserve, incoming.recv_view) if lends else ()
+        yield Endpoint(outgoing.send, None, incoming.recv_into, None, *lenders)
 
 
 @contextlib.contextmanager
@@ -134,7 +139,23 @@ def _iceoryx(position: Position) -> Iterator[Endpoint]:
         ctypes.memmove(address_of(buffer), sample.payload_ptr, len(buffer))
         sample.delete()
 
-    yield Endpoint(send, None, receive, None)
+    frame = ctypes.c_char * position.message_bytes
+
+    @contextlib.contextmanager
+    def reserve(length: int) -> Iterator[Any]:
+        sample = publisher.loan_slice_uninit(length)
+        yield frame.from_address(sample.payload_ptr)
+        sample.assume_init().send()
+
+    @contextlib.contextmanager
+    def view() -> Iterator[Any]:
+        while (sample := subscriber.receive()) is None:
+            pass
+        yield frame.from_address(sample.payload_ptr)
+        sample.delete()
+
+    yield Endpoint(send, None, receive, None, reserve, view)
 
 
-CONNECTORS = {OURS: _ours, SOCKET: _unix_socket, MPI: _mpi, ICEORYX: _iceoryx}
+CONNECTORS: dict[str, Callable[[Position], contextlib.AbstractContextManager[Endpoint]]] = {
+    OURS: _ours, COPYING: lambda position: _ours(position, lends=False), SOCKET: _unix_socket, MPI: _mpi, ICEORYX: _iceoryx}

@@ -5,17 +5,38 @@ import random
 import sys
 from pathlib import Path
 
-from shmharness.bench.pipe.cases import CASES
+from shmharness.bench.pipe.cases import CASES, COPYING
 from shmharness.bench.pipe.contenders import CONNECTORS, Endpoint, Position
 from shmharness.bench.results import Case
 from shmharness.bench.timing import Batches
 
 
+def _run_frames(case: Case, is_first: bool, endpoint: Endpoint, own: bytearray) -> None:
+    """Write each frame's number into all of its words, and check their sum at the other end."""
+    import numpy  # its threads would disturb the other cases
+
+    for number in range(1, case.batch + 1):
+        if is_first and endpoint.reserve:
+            with endpoint.reserve(len(own)) as frame:
+                numpy.frombuffer(frame, "u8").fill(number)
+        elif is_first:
+            numpy.frombuffer(own, "u8").fill(number)
+            endpoint.send(own, endpoint.send_option)
+        else:
+            if not endpoint.view:
+                endpoint.receive(own, endpoint.receive_option)
+            with endpoint.view() if endpoint.view else memoryview(own) as frame:
+                if numpy.frombuffer(frame, "u8").sum() != number * len(own) // 8:
+                    raise SystemExit("what arrived is not what was sent")
+
+
 def _run_batch(
     case: Case, is_first: bool, endpoint: Endpoint, outgoing: bytearray, incoming: bytearray
 ) -> None:
-    send, send_option, receive, receive_option = endpoint
-    if case.pattern == "latency" and is_first:
+    send, send_option, receive, receive_option = endpoint[:4]
+    if COPYING in case.contenders:
+        _run_frames(case, is_first, endpoint, incoming)
+    elif case.pattern == "latency" and is_first:
         for _ in range(case.batch):
             send(outgoing, send_option)
             receive(incoming, receive_option)
@@ -52,7 +73,8 @@ def measure(case: Case, position: Position, endpoint: Endpoint, seconds: float) 
         with batches:
             _run_batch(case, is_first, endpoint, outgoing, incoming)
             _circulate_flag(more, is_first, endpoint)
-    if (case.pattern == "latency" or not is_first) and incoming != outgoing:
+    has_received = case.pattern == "latency" or not is_first
+    if has_received and COPYING not in case.contenders and incoming != outgoing:
         raise SystemExit("what arrived is not what was sent")
     operations = case.batch + (case.pattern == "latency")  # the flag makes a round trip too
     return batches.median() / operations

@@ -1,0 +1,113 @@
+/* Passing, mapping and handing back the segments of a pool. pool.h describes the protocol. */
+#include "pool.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+shmt_block *shmt_block_map(int descriptor, bool sealed) {
+    struct stat file;
+    int seals = sealed ? fcntl(descriptor, F_GET_SEALS) : F_SEAL_SHRINK;
+    if (fstat(descriptor, &file) || !S_ISREG(file.st_mode) || seals < 0 ||
+        !(seals & F_SEAL_SHRINK) || file.st_blocks * 512 < file.st_size ||
+        file.st_size < (off_t)sizeof(shmt_pool_segment)) {
+        errno = EPROTO;
+        return NULL;
+    }
+    size_t size = (size_t)file.st_size;
+    shmt_block *block = calloc(1, sizeof *block);
+    void *base = block ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0) : NULL;
+    if (!block || base == MAP_FAILED) {
+        free(block);
+        return NULL;
+    }
+    *block = (shmt_block){base, size, 1};
+    return block;
+}
+
+void shmt_block_drop(shmt_block **held) {
+    shmt_block *block = *held;
+    *held = NULL;
+    if (!block || --block->holders) return;
+    munmap(block->segment, block->size);
+    free(block);
+}
+
+void shmt_lease_end(shmt_lease *lease, bool reusable) {
+    atomic_store(&lease->block->segment->released, reusable ? lease->ticket : ~lease->ticket);
+    shmt_block_drop(&lease->block);
+}
+
+/* Calls `sendmsg` if `*descriptor` is valid, and otherwise peeks at one with `recvmsg`. Returns
+ * whether the call succeeded and no descriptor was lost. */
+static bool transfer(int socket, struct iovec bytes, int *descriptor) {
+    union {
+        struct cmsghdr header;
+        char space[CMSG_SPACE(sizeof(int))];
+    } control = {0};
+    struct msghdr message = {.msg_iov = &bytes,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = CMSG_LEN(sizeof(int))};
+    if (*descriptor >= 0) {
+        control.header = (struct cmsghdr){
+            .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+        memcpy(CMSG_DATA(&control.header), descriptor, sizeof(int));
+        return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) > 0;
+    }
+    if (recvmsg(socket, &message, MSG_DONTWAIT | MSG_PEEK | MSG_CMSG_CLOEXEC) < 0) return false;
+    if (control.header.cmsg_type == SCM_RIGHTS)
+        memcpy(descriptor, CMSG_DATA(&control.header), sizeof(int));
+    errno = EMFILE;
+    return *descriptor >= 0 || !(message.msg_flags & MSG_CTRUNC);
+}
+
+bool shmt_pool_pass(int socket, unsigned char index, int descriptor) {
+    index++;
+    return transfer(socket, (struct iovec){&index, 1}, &descriptor);
+}
+
+/* A segment leaves the socket only once it is mapped, so a lack of descriptors or of memory loses
+ * no message. The kernel ends a read at the byte that carries a descriptor. */
+ssize_t shmt_pool_read_socket(shmt_pool *pool, int socket) {
+    unsigned char bytes[64];
+    ssize_t count = recv(socket, bytes, sizeof bytes, MSG_DONTWAIT | MSG_PEEK);
+    if (count <= 0) return count;
+    unsigned index = bytes[count - 1] - 1u;
+    if (index < SHMT_POOL_SEGMENTS) {
+        int descriptor = -1;
+        if (!transfer(socket, (struct iovec){bytes, (size_t)count}, &descriptor)) return -1;
+        shmt_block_drop(&pool->blocks[index]);
+        pool->blocks[index] = shmt_block_map(descriptor, pool->sealed);
+        int error = pool->blocks[index] ? 0 : errno;
+        close(descriptor);
+        if ((errno = error) == ENOMEM) return -1;
+    }
+    return recv(socket, bytes, (size_t)count, MSG_DONTWAIT);
+}
+
+static bool is_valid(const shmt_block *block, shmt_reference reference) {
+    return block && reference.length <= block->size - sizeof(shmt_pool_segment) &&
+           reference.checksum == reference.ticket + reference.length + block->segment->nonce[0];
+}
+
+shmt_status shmt_pool_resolve(shmt_pool *pool, int socket, shmt_reference reference) {
+    if (reference.index >= SHMT_POOL_SEGMENTS || !reference.length) return SHMT_CORRUPT;
+    /* The segment was passed before the reference was sent, so there is nothing to wait for. */
+    while (!is_valid(pool->blocks[reference.index], reference)) {
+        ssize_t count = shmt_pool_read_socket(pool, socket);
+        if (count < 0 && (errno == EMFILE || errno == ENOMEM)) return SHMT_SYSTEM_ERROR;
+        if (count <= 0) return SHMT_CORRUPT;
+    }
+    pool->incoming =
+        (shmt_lease){pool->blocks[reference.index], reference.ticket, reference.length};
+    pool->incoming.block->holders++;
+    return SHMT_OK;
+}
+
+void shmt_pool_clear(shmt_pool *pool) {
+    shmt_block_drop(&pool->incoming.block);
+    for (int index = 0; index < SHMT_POOL_SEGMENTS; index++) shmt_block_drop(&pool->blocks[index]);
+}
