@@ -112,7 +112,9 @@ def test_every_way_of_sending_meets_every_way_of_receiving_in_order(pipes):
         lambda: select.select([far], [], [], CALL_TIMEOUT)[0] and get(far),
         after_too_small,
     ]
-    with in_thread(lambda: [send(near, each) for send, each in zip(senders, messages, strict=True)]):
+    with in_thread(
+        lambda: [send(near, each) for send, each in zip(senders, messages, strict=True)]
+    ):
         for number, message in enumerate(messages):
             assert bytes(receivers[number % len(receivers)]()) == message
 

@@ -158,4 +158,9 @@ def _iceoryx(position: Position) -> Iterator[Endpoint]:
 
 
 CONNECTORS: dict[str, Callable[[Position], contextlib.AbstractContextManager[Endpoint]]] = {
-    OURS: _ours, COPYING: lambda position: _ours(position, lends=False), SOCKET: _unix_socket, MPI: _mpi, ICEORYX: _iceoryx}
+    OURS: _ours,
+    COPYING: lambda position: _ours(position, lends=False),
+    SOCKET: _unix_socket,
+    MPI: _mpi,
+    ICEORYX: _iceoryx,
+}
