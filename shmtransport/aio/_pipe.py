@@ -23,7 +23,7 @@ from shmtransport._selection import Selection
 from shmtransport.aio._waiters import Waiters, time_limit
 
 if TYPE_CHECKING:
-    from typing_extensions import Buffer
+    from shmtransport._native import Buffer
 
 _READABLE, _WRITABLE = 1, 2  # as in _core/shmtransport.h
 _SLICE_SECONDS = 200e-6  # how long calls that need not wait may keep the loop from other tasks

@@ -242,7 +242,8 @@ PyObject *endpoint_poll(Endpoint *self, PyObject *const *arguments, Py_ssize_t c
         return NULL;
     if (!count && !keywords) deadline.timeout = 0;
     uint64_t length;
-    shmt_status status = fetch_message(self, NULL, &deadline, &length, true);
+    /* An event loop's polls do the copying, a step at a time. */
+    shmt_status status = fetch_message(self, NULL, &deadline, &length, !self->channel->step_bytes);
     return end_recv(self, status == SHMT_EXCEPTION ? NULL : PyBool_FromLong(status != SHMT_AGAIN));
 }
 

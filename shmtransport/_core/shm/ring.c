@@ -222,11 +222,14 @@ static inline void consume_record(ring *self, ring_view *in, uint64_t bytes) {
 static shmt_status receive_reference(ring *self, char *buffer) {
     shmt_lease *lease = &self->channel.pool.incoming;
     if (buffer) {
-        memcpy(buffer, lease->block->segment->payload, lease->length);
+        uint64_t *received = &self->channel.incoming.received, left = lease->length - *received;
+        uint64_t bytes = shmt_min(left, shmt_step(&self->channel, left));
+        memcpy(buffer + *received, lease->block->segment->payload + *received, bytes);
+        *received += bytes;
+        if (bytes < left) return SHMT_AGAIN;
         shmt_lease_end(lease, true);
     }
     shmt_block_drop(&lease->block);
-    self->channel.incoming.received = lease->length;
     consume_record(self, &self->in, SHMT_SLOT);
     return SHMT_OK;
 }

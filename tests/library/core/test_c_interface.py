@@ -52,6 +52,17 @@ def test_one_c_thread_serves_every_transport_at_once(echo_all):
             servers[0].recv()
 
 
+def test_c_caller_receives_what_was_written_in_place(echo_all, pipes):
+    client, server = pipes
+    with in_thread(echo_all, [server]) as endings:
+        for message in (b"small", os.urandom(3 << 20)):
+            with client.reserve(len(message), CALL_TIMEOUT) as buffer:
+                buffer[:] = message
+            assert client.recv(CALL_TIMEOUT) == b">" + message
+        client.close()
+        assert endings.result() == [PEER_CLOSED]
+
+
 def test_c_caller_learns_of_a_death(echo_all, transport):
     source = """
         pipe = shmtransport.connect(sys.argv[1], authkey=KEY)

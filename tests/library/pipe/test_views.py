@@ -119,6 +119,16 @@ def test_every_way_of_sending_meets_every_way_of_receiving_in_order(pipes):
             assert bytes(receivers[number % len(receivers)]()) == message
 
 
+def test_an_event_loop_copies_a_message_in_steps(ends):
+    near, far = ends
+    message = os.urandom(20 * MIB)
+    put(near, message)
+    far._join_loop()
+    assert not far.poll()
+    wait_until(far.poll)
+    assert far.recv(0) == message
+
+
 def test_nothing_is_sent_after_an_exception(pipes):
     near, far = pipes
     for _ in range(2 * SLOTS):
@@ -360,7 +370,7 @@ def test_bad_calls_are_refused_before_the_block():
 
 
 def test_the_pool_has_a_limit_in_bytes(ends, monkeypatch):
-    near, far = ends
+    near, _ = ends
     monkeypatch.setattr(pool, "MAX_BYTES", 128 << 10)
     for _ in range(3):
         put(near, b"x")
