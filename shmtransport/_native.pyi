@@ -338,6 +338,8 @@ class Workspace:
 
         `label` names the collective, and must be the same on all ranks.
         """
+    def await_callers(self, seconds: float, /) -> bool:
+        """Announce a collective, and return whether every rank reaches it within `seconds`."""
     def close(self) -> None:
         """Leave cleanly. Any thread may call this, and a waiting call then raises ClosedError."""
     def abandon(self) -> None:

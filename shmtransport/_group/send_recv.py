@@ -6,13 +6,15 @@ A message starts with the name of its dtype, so that the receiver can detect a m
 from __future__ import annotations
 
 import contextlib
+import functools
 import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from shmtransport._errors import MismatchError
 from shmtransport._group.buffers import DTYPE_BYTES, as_bytes, dtype_of
-from shmtransport._group.p2p.matching import Entry, Key
+from shmtransport._group.p2p.in_place import ANNOUNCED_FROM_BYTES, Destination
+from shmtransport._group.p2p.matching import Key
 from shmtransport._group.p2p.router import USER, PostedReceive, ReceivedMessage
 from shmtransport._group.state import GroupState
 from shmtransport._options import Deadline, whole_number
@@ -46,17 +48,27 @@ class Receive:
 
     def run(self, timeout: float | None) -> int:
         """Wait for the message, and return its sender. A timeout or Ctrl-C loses nothing."""
-        sender = self._state.router.receive(self._key, self._unpack, Deadline(timeout))
+        router = self._state.router
+        sender = router.receive(self._key, self._unpack, Deadline(timeout), self._destination())
         if sender is None:
             raise self.timeout_error()
         return sender
 
-    def post(self, task: Task[int]) -> Entry[PostedReceive] | None:
+    def post(self, task: Task[int]) -> Callable[[], bool] | None:
         """Post the receive without waiting. `task` finishes with the sender's rank.
 
-        If no message was there yet, return an entry whose `take` cancels the receive.
+        If no message was there yet, return a function that cancels the receive, and says
+        whether it was in time.
         """
-        return self._state.router.post(self._key, PostedReceive(task, self._unpack))
+        router = self._state.router
+        entry = router.post(self._key, PostedReceive(task, self._unpack, self._destination()))
+        return entry and functools.partial(router.cancel, entry)
+
+    def _destination(self) -> Destination | None:
+        # With no source, another rank's message could be copied in while the buffer is half full.
+        if len(self._target) < ANNOUNCED_FROM_BYTES or self._key[2] is None:
+            return None
+        return Destination(_DTYPE.pack(self._dtype.encode()), self._target)
 
     def timeout_error(self) -> TimeoutError:
         """Return the error for a message that has not arrived in time."""
@@ -65,7 +77,7 @@ class Receive:
         return TimeoutError(f"timed out: no message with tag {tag} came from {sender}")
 
     def _unpack(self, message: ReceivedMessage) -> int:
-        data = message.content[_DTYPE.size :]
+        data = message.content[_DTYPE.size :] if message.data is None else message.data
         sent = len(data), _DTYPE.unpack_from(message.content)[0].rstrip(b"\0").decode()
         if sent != (wanted := (len(self._target), self._dtype)):
             names = self._state.router.names
@@ -73,7 +85,8 @@ class Receive:
                 f"the ranks disagree: {names[message.source]} sent {sent[0]} bytes of {sent[1]}, "
                 f"and {names[self._state.rank]} takes {wanted[0]} bytes of {wanted[1]}"
             )
-        self._target[:] = data
+        if data is not self._target:
+            self._target[:] = data
         self._on_filled()
         return message.source
 

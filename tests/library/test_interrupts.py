@@ -199,6 +199,27 @@ def test_group_recv(layout):
     assert storm.count > 20
 
 
+def test_group_recv_in_place():
+    def receive():
+        receiver.recv(buffer, 0)
+        return buffer
+
+    def send_all():
+        for number in range(200):
+            sender.send(bytes([number]) * len(buffer), 1)
+            sender.recv(bytearray(), 1)  # so that the next receive is already waiting
+
+    buffer = bytearray(256 << 10)
+    with (
+        formed_group([0, 0]) as (sender, receiver),
+        in_thread(send_all),
+        Storm(100e-6) as storm,
+    ):
+        for number in range(200):
+            assert storm.retry(receive) == bytes([number]) * len(buffer)
+            receiver.send(b"", 0)
+
+
 @pytest.mark.parametrize("is_behind_a_posted_send", [False, True])
 def test_a_group_send_that_waits_is_never_delivered(monkeypatch, is_behind_a_posted_send):
     monkeypatch.setattr("shmtransport._group.p2p.router.MAX_UNEXPECTED_BYTES", 1)

@@ -297,6 +297,17 @@ static PyObject *workspace_exchange(Workspace *self, PyObject *const *arguments,
     return leave_call(self, done);
 }
 
+static PyObject *workspace_await_callers(Workspace *self, PyObject *seconds) {
+    Deadline deadline;
+    if (parse_timeout(seconds, &deadline)) return NULL;
+    /* The call itself reports whatever is wrong. */
+    if (!self->core || self->closed || self->busy || is_forked(self)) Py_RETURN_FALSE;
+    self->busy = true;
+    bool all_call = shmt_await_callers(self->core, deadline.timeout);
+    Py_DECREF(leave_call(self, end_blocking(self, SHMT_DONE)));
+    return PyBool_FromLong(all_call);
+}
+
 static PyObject *workspace_close(Workspace *self, PyObject *Py_UNUSED(ignored)) {
     if (self->core) shmt_workspace_leave(self->core, SHMT_RANK_CLOSED);
     self->closed = true;
@@ -343,6 +354,7 @@ static PyMethodDef methods[] = {
     METHOD("reduce", workspace_reduce, METH_FASTCALL, NULL),
     METHOD("reduce_scatter", workspace_reduce_scatter, METH_FASTCALL, NULL),
     METHOD("exchange", workspace_exchange, METH_FASTCALL, NULL),
+    METHOD("await_callers", workspace_await_callers, METH_O, NULL),
     METHOD("close", workspace_close, METH_NOARGS, NULL),
     METHOD("abandon", workspace_abandon, METH_NOARGS, NULL),
     METHOD("_waiting_for", workspace_waiting_for, METH_NOARGS, NULL),

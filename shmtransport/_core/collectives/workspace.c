@@ -229,6 +229,27 @@ bool shmt_begin_call(shmt_workspace *self) {
     return !has_failed(self);
 }
 
+static bool all_are_calling(void *context) {
+    shmt_workspace *self = context;
+    uint64_t step = self->step + 1;
+    for (unsigned rank = 0; rank < self->size; rank++) {
+        shmt_staging *staging = (shmt_staging *)shmt_staging_at(self, rank, step);
+        if (atomic_load(shmt_next_call_word(self->ranks[rank].side)) != step &&
+            atomic_load(&staging->sequence) != shmt_scramble(step / 2))
+            return false;
+    }
+    return true;
+}
+
+bool shmt_await_callers(shmt_workspace *self, int64_t timeout) {
+    atomic_store(shmt_next_call_word(self->ranks[self->rank].side), self->step + 1);
+    if (all_are_calling(self)) return true;
+    self->options.before_blocking(self->options.caller);
+    shmt_busy_poll busy_poll = {.max_time = self->options.max_busy_poll ? timeout : 0,
+                                .worthwhile = true};
+    return shmt_busy_wait(&busy_poll, &self->backoff, all_are_calling, self, shmt_now() + timeout);
+}
+
 static size_t staging_bytes_for(const shmt_segment *segment, unsigned sides, unsigned size) {
     size_t bytes = shmt_shared_capacity(segment->size, sides) / size / 2;
     size_t aligned = bytes / SHMT_LINE_PAIR * SHMT_LINE_PAIR;

@@ -93,6 +93,9 @@ void shmt_workspace_leave(shmt_workspace *, shmt_cause);
 shmt_failure shmt_get_failure(shmt_workspace *);
 /* Returns whether the running call is waiting for that rank. */
 bool shmt_is_late(shmt_workspace *, unsigned rank);
+/* Says that this rank is about to make a call, and returns whether all the others have said so too,
+ * or have begun it. It yields for up to `timeout`, but never sleeps. */
+bool shmt_await_callers(shmt_workspace *, int64_t timeout);
 /* Frees the workspace; no call may be running. Unless `shmt_workspace_leave` came first, the other
  * ranks see a death. */
 void shmt_workspace_destroy(shmt_workspace *);

@@ -73,6 +73,9 @@ static inline size_t shmt_min_staging_bytes(unsigned ranks) {
 /* Holds 0, or why the rank stopped, scrambled: cause : 8 | blamed rank : 16 | reporter : 16 */
 static inline _Atomic uint64_t *shmt_failure_word(shmt_side *side) { return &side->produced; }
 
+/* Holds the first step of the call that the rank is about to make. It is only a hint. */
+static inline _Atomic uint64_t *shmt_next_call_word(shmt_side *side) { return &side->consumed; }
+
 /* Holds the step in which the rank last went to sleep. */
 static inline _Atomic uint32_t *shmt_sleep_step_word(shmt_side *side) {
     return &side->requests[SHMT_DATA].futex_request;

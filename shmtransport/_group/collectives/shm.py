@@ -66,6 +66,7 @@ class Workspace(_native.Workspace):
         may_busy_poll: bool,
     ) -> None:
         self._names = [name for _, name in ranks]
+        self.cpus = cpus
         super().__init__(
             mapping,
             tuple(side for side, _ in ranks),

@@ -42,14 +42,15 @@ class MatchQueue(Generic[T]):
     def __bool__(self) -> bool:
         return bool(self._items)
 
-    def put(self, key: Key, item: T) -> Entry[T]:
-        """Add the item as the newest."""
+    def put(self, key: Key, item: T, *, is_oldest: bool = False) -> Entry[T]:
+        """Add the item as the newest, or as the oldest."""
         if len(self._order) > self._prune_at:
             self._order = {each: self._order[each] for each in self.keys_in_use()}
             self._prune_at = 2 * len(self._order) + _SPARE_KEYS
-        entry = Entry(next(self._numbers), item, self._items)
+        entry = Entry(next(self._numbers) * (-1 if is_oldest else 1), item, self._items)
         self._first(key)
-        self._order.setdefault(key, deque()).append(entry.number)
+        numbers = self._order.setdefault(key, deque())
+        numbers.insert(0 if is_oldest else len(numbers), entry.number)
         self._items[entry.number] = item
         return entry
 

@@ -3,7 +3,8 @@
 One thread receives from every pipe, so a send does not wait for its receive, and two ranks that
 send to each other cannot deadlock. That thread gives each message to the oldest posted receive that
 matches it, or else keeps it as an unexpected message. A blocking receive is never posted. It only
-looks among the unexpected messages, so it has nothing to undo after Ctrl-C.
+looks among the unexpected messages, so it has nothing to undo after Ctrl-C, unless a large message
+was read straight into its buffer (`in_place`).
 
 For flow control, the thread stops reading from a rank whose unexpected messages take too much
 memory. It resumes when they shrink, or when a receive is waiting for that rank. Near a memory
@@ -12,12 +13,19 @@ limit, it also reads large messages one at a time, and keeps at most one that no
 
 import contextlib
 import copy
+import functools
 import os
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from shmtransport import _errors, _native
+from shmtransport._group.p2p.in_place import (
+    ANNOUNCED_FROM_BYTES,
+    LENGTH_BYTES,
+    Announcement,
+    Destination,
+)
 from shmtransport._group.p2p.matching import Entry, Key, MatchQueue
 from shmtransport._options import Deadline
 from shmtransport._os import cgroup
@@ -34,7 +42,8 @@ MAX_UNEXPECTED_BYTES = 256 << 20  # from one rank; beyond that, its sends wait
 _CHECK_EVERY_BYTES = 1 << 20  # how often the cgroup's free memory is checked
 # The kinds of message. _ABORT says why its sender ended the group: its tag is an index in _CAUSES.
 # _LEFT_OPEN says that its sender is exiting, or has dropped the group, without having closed it.
-COLLECTIVE, USER, _ABORT, _LEFT_OPEN = range(4)
+# _ANNOUNCEMENT starts a large USER message.
+COLLECTIVE, USER, _ABORT, _LEFT_OPEN, _ANNOUNCEMENT = range(5)
 
 _ENVELOPE = struct.Struct("<Qq")  # kind, tag
 _MESSAGE_OVERHEAD_BYTES = 256  # roughly the memory that even an empty message takes
@@ -44,11 +53,16 @@ _CAUSES = (_errors.PeerDiedError, _errors.PeerClosedError, TimeoutError, _errors
 
 
 class ReceivedMessage(NamedTuple):
-    """A message, without its envelope."""
+    """A message, without its envelope. If it was announced, `content` has only its header."""
 
     source: int
     content: memoryview
-    cost: int  # the bytes of memory that it takes
+    data: memoryview | None = None
+
+    @property
+    def cost(self) -> int:
+        """The bytes of memory that it takes."""
+        return len(self.content) + len(self.data or b"") + _MESSAGE_OVERHEAD_BYTES
 
 
 class PostedReceive(NamedTuple):
@@ -56,6 +70,12 @@ class PostedReceive(NamedTuple):
 
     task: Task[Any]
     unpack: Callable[[ReceivedMessage], object]
+    destination: Destination | None = None
+
+
+class _BlockingReceive(NamedTuple):
+    key: Key
+    destination: Destination | None
 
 
 class Router:
@@ -75,7 +95,10 @@ class Router:
         self._lock = RLock()
         self._unexpected = MatchQueue[ReceivedMessage]()
         self._posted = MatchQueue[PostedReceive]()
-        self._awaited: dict[object, int | None] = {}  # the source of each blocking receive
+        self._awaited: dict[int, _BlockingReceive] = {}
+        self._announced_by: dict[int, Announcement] = {}
+        self._announced_to: set[int] = set()  # the ranks that have yet to get the data
+        self._filling = RLock()  # held while a destination is written; no lock is taken under it
         self._unexpected_bytes = [0] * len(names)
         self._unchecked_bytes, self._is_short_of_memory = 0, False
         self._paused: set[int] = set()
@@ -113,19 +136,32 @@ class Router:
         """Send the parts as one message. `kind` keeps collectives apart from the user's tags."""
         self.check_open()
         if to == self._rank:
-            self._deliver(kind, tag, to, memoryview(b"".join(parts)))
+            self._deliver(kind, tag, ReceivedMessage(to, memoryview(b"".join(parts))))
             return
-        frame = (_ENVELOPE.pack(kind, tag), *parts)
+        pipe, frame = self._pipes[to], (_ENVELOPE.pack(kind, tag), *parts)
         try:
             with self._sending[to]:
-                self._pipes[to]._send_parts(frame, deadline.left())
+                if to in self._announced_to:
+                    pipe.send(b"", deadline.left())
+                if kind == USER and pipe.ring_bytes and len(frame[-1]) >= ANNOUNCED_FROM_BYTES:
+                    self._announced_to.add(to)
+                    size = len(parts[-1]).to_bytes(LENGTH_BYTES, "little")
+                    announcement = _ENVELOPE.pack(_ANNOUNCEMENT, tag), *parts[:-1], size
+                    pipe._send_parts(announcement, deadline.left())
+                    frame = parts[-1:]
+                pipe._send_parts(frame, deadline.left())
+                self._announced_to.discard(to)
         except (_errors.PeerClosedError, _errors.PeerDiedError) as error:
             # Wait for its last message, which may say that it aborted because of another rank.
             self.changed.wait_for(lambda: to in self._disconnects, Deadline(1))
             raise copy.copy(self._disconnects.get(to, error)) from None
 
     def receive(
-        self, key: Key, unpack: Callable[[ReceivedMessage], T], deadline: Deadline
+        self,
+        key: Key,
+        unpack: Callable[[ReceivedMessage], T],
+        deadline: Deadline,
+        destination: Destination | None = None,
     ) -> T | None:
         """Wait for a matching message, and return `unpack(message)`, or None after the deadline.
 
@@ -133,43 +169,82 @@ class Router:
         Ctrl-C loses nothing.
         """
         self.check_open()
-        while entry := self._await_message(key, deadline):
-            try:
-                result = unpack(entry.item)
-            except _errors.MismatchError:
-                if self._consume(entry):
-                    raise
-            else:
-                if self._consume(entry):
-                    return result
-        return None
+        give_back = functools.partial(self._give_back, key, destination)
+        try:
+            while True:
+                entry = self._await_message(key, deadline, destination)
+                if destination and destination.is_filled:
+                    return unpack(_message_in(destination, key))
+                if not isinstance(entry, Entry):
+                    return None
+                try:
+                    result = unpack(entry.item)
+                except _errors.MismatchError:
+                    if self._consume(entry):
+                        raise
+                else:
+                    if self._consume(entry):
+                        return result
+        except BaseException:
+            _native.complete(give_back)
+            raise
 
-    def _await_message(self, key: Key, deadline: Deadline) -> Entry[ReceivedMessage] | None:
-        def poll() -> Entry[ReceivedMessage] | None:
+    def _await_message(
+        self, key: Key, deadline: Deadline, destination: Destination | None
+    ) -> Entry[ReceivedMessage] | bool | None:
+        def poll() -> Entry[ReceivedMessage] | bool | None:
             with self._lock:
+                if destination and destination.is_filled:
+                    return True
                 if not (entry := self._oldest_message(key)) and (error := self._error_for(key[2])):
                     raise error
                 return entry
 
-        self._awaited[poll] = key[2]
+        number = id(poll)
         try:
+            self._awaited[number] = _BlockingReceive(key, destination)
+            self._offer(destination)
             return self.changed.wait_for(poll, deadline)
         finally:
-            del self._awaited[poll]
+            self._awaited.pop(number, None)
+            if destination:
+                with self._filling:  # the thread may have begun to write
+                    pass
+
+    def _offer(self, destination: Destination | None) -> None:
+        if destination and self._announced_by:
+            self.changed.notify()
+
+    def _give_back(self, key: Key, destination: Destination | None) -> None:
+        """Keep the message that an interrupted receive was given, for the next receive."""
+        if not destination:
+            return
+        with self._filling:
+            if not destination.is_filled:
+                return
+        message = _message_in(destination, key)._replace(data=memoryview(bytes(destination.buffer)))
+        destination.is_filled = False
+        self._deliver(key[0], key[1], message, is_oldest=True)
 
     def post(self, key: Key, posted: PostedReceive) -> Entry[PostedReceive] | None:
-        """Post a receive. If it has to wait, return its entry, whose `take` cancels it."""
+        """Post a receive. If it has to wait, return its entry, for `cancel`."""
         self.check_open()
         with self._lock:
             while (entry := self._oldest_message(key)) and not self._consume(entry):
                 pass
             if not entry:
                 if not (error := self._error_for(key[2])):
+                    self._offer(posted.destination)
                     return self._posted.put(key, posted)
                 posted.task.fail(error)
                 return None
         posted.task.run(lambda: posted.unpack(entry.item))
         return None
+
+    def cancel(self, entry: Entry[PostedReceive]) -> bool:
+        """Withdraw a posted receive, and return False if it has its message already."""
+        with self._filling:
+            return entry.take()
 
     def _oldest_message(self, key: Key) -> Entry[ReceivedMessage] | None:
         kind, tag, source = key
@@ -177,9 +252,10 @@ class Router:
         return self._unexpected.oldest((kind, tag, each) for each in sources)
 
     def _consume(self, entry: Entry[ReceivedMessage]) -> bool:
+        cost = entry.item.cost  # nothing may be called after `take`
         if not entry.take():
             return False
-        self._unexpected_bytes[entry.item.source] -= entry.item.cost
+        self._unexpected_bytes[entry.item.source] -= cost
         return True
 
     def _error_for(self, source: int | None) -> Exception | None:
@@ -231,7 +307,10 @@ class Router:
 
     def _read_from(self, peer: int) -> None:
         pipe = self._pipes[peer]
-        if (size := pipe._peek()) is not None and self._should_pause(peer, size):
+        size, announced = pipe._peek(), self._announced_by.get(peer)
+        if announced and size == announced.size and self._read_in_place(peer, announced):
+            size = None
+        if size is not None and self._should_pause(peer, size):
             self._poller.forget(pipe)
             self._paused.add(peer)
             return
@@ -240,6 +319,37 @@ class Router:
             self._poller.watch(pipe, True, False)
         if size is not None and pipe.poll(0):
             self._handle_frame(peer, pipe.recv(0))
+
+    def _read_in_place(self, peer: int, announced: Announcement) -> bool:
+        """Read the data into its receive's buffer. Return False if it has to go to the heap."""
+        key = USER, announced.tag, peer
+        grace = Deadline(0 if peer in self._paused else announced.grace_seconds)
+        receive = self.changed.wait_for(lambda: self._next_receive(key), grace)
+        destination = receive and receive.item.destination
+        if not (receive and destination and destination.fits(announced)):
+            return False
+        with self._filling:
+            if receive.number not in receive.items:  # it was cancelled just now
+                return False
+            other_frame = destination.fill(self._pipes[peer])
+            if destination.is_filled:
+                receive.take()
+        if other_frame is not None:
+            self._handle_frame(peer, other_frame)
+        elif destination.is_filled:
+            del self._announced_by[peer]
+            if isinstance(posted := receive.item, PostedReceive):
+                posted.task.run(lambda: posted.unpack(_message_in(destination, key)))
+            self.changed.notify()
+        return True
+
+    def _next_receive(self, key: Key) -> Entry[PostedReceive] | Entry[_BlockingReceive] | None:
+        keys = key, (key[0], key[1], None)
+        with self._lock:
+            if (posted := self._posted.oldest(keys)) or self._oldest_message(key):
+                return posted
+        blocking = (Entry(*each, self._awaited) for each in self._awaited.copy().items())
+        return next((each for each in blocking if each.item.key in keys), None)
 
     def _should_pause(self, peer: int, size: int) -> bool:
         """Return whether to leave that rank's next message, of `size` bytes, in its pipe."""
@@ -265,9 +375,19 @@ class Router:
     def _is_awaited(self, peer: int) -> bool:
         with self._lock:
             wanted = {source for *_, source in self._posted.keys_in_use()}
-        return bool({None, peer} & {*wanted, *self._awaited.copy().values()})
+        wanted.update(each.key[2] for each in self._awaited.copy().values())
+        return bool({None, peer} & wanted)
 
     def _handle_frame(self, peer: int, frame: bytes) -> None:
+        announced = self._announced_by.pop(peer, None)
+        self._unchecked_bytes += len(frame) + _MESSAGE_OVERHEAD_BYTES
+        if announced and len(frame) == announced.size:
+            message = ReceivedMessage(peer, announced.header, memoryview(frame))
+            self._deliver(USER, announced.tag, message)
+        elif frame:
+            self._open_envelope(peer, frame)
+
+    def _open_envelope(self, peer: int, frame: bytes) -> None:
         if len(frame) < _ENVELOPE.size:
             raise _errors.ProtocolError(f"{self.names[peer]} sent a message with no envelope")
         kind, tag = _ENVELOPE.unpack_from(frame)
@@ -278,18 +398,22 @@ class Router:
             self._not_failed.add(peer)
             words = f"{self.names[peer]} died, or ended without closing the group"
             self._on_disconnect(peer, _errors.PeerDiedError(words))
+        elif kind == _ANNOUNCEMENT:
+            size = int.from_bytes(content[-LENGTH_BYTES:], "little")
+            self._announced_by[peer] = Announcement(tag, content[:-LENGTH_BYTES], size)
         else:
-            self._deliver(kind, tag, peer, content)
-            self._unchecked_bytes += len(frame) + _MESSAGE_OVERHEAD_BYTES
+            self._deliver(kind, tag, ReceivedMessage(peer, content))
 
-    def _deliver(self, kind: int, tag: int, source: int, content: memoryview) -> None:
-        message = ReceivedMessage(source, content, len(content) + _MESSAGE_OVERHEAD_BYTES)
+    def _deliver(
+        self, kind: int, tag: int, message: ReceivedMessage, *, is_oldest: bool = False
+    ) -> None:
+        source = message.source
         with self._lock:
             keys = [(kind, tag, source), (kind, tag, None)]
             while (entry := self._posted.oldest(keys)) and not entry.take():
                 pass
             if not entry:
-                self._unexpected.put(keys[0], message)
+                self._unexpected.put(keys[0], message, is_oldest=is_oldest)
                 self._unexpected_bytes[source] += message.cost
         if entry:
             entry.item.task.run(lambda: entry.item.unpack(message))
@@ -336,6 +460,10 @@ class Router:
         self.is_closed = True
         if errors:
             raise errors.pop()
+
+
+def _message_in(destination: Destination, key: Key) -> ReceivedMessage:
+    return ReceivedMessage(key[2] or 0, memoryview(destination.header), destination.buffer)
 
 
 def _may_buffer(held: int, more: int = 0) -> bool:

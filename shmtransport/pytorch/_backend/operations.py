@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _increment_version as increment_version
-from torch._C._distributed_c10d import BarrierOptions, ReduceOp
+from torch._C._distributed_c10d import AllreduceOptions, BarrierOptions, ReduceOp
 
 from shmtransport._group.collectives.base import ALL_RANKS
 from shmtransport._group.group import Group
 from shmtransport._group.send_recv import Receive, Send
+from shmtransport._os.tasks import Task
 from shmtransport.pytorch._backend import arguments, sparse, tensors
 from shmtransport.pytorch._backend.arguments import by_rank, op_of, root_of, single
 from shmtransport.pytorch._backend.observers import is_simulated, record
@@ -58,20 +59,23 @@ class Operations(_Base):  # type: ignore[misc]
         """Reduce one tensor in place, on every rank."""
         scheduler = self._scheduler
         if (
-            scheduler.is_direct(opts)
+            type(opts) is AllreduceOptions
+            and scheduler.is_next(opts)
             and opts.reduceOp == _SUM
             and len(inputs) == 1
             and (buffer := memory_view(inputs[0]))
+            and (not (is_async := opts.asyncOp) or scheduler.is_better_inline(len(buffer)))
         ):
             increment_version(inputs)
+            reduce, dtype = self._collectives.reduce, DTYPE_NAMES[inputs[0].dtype]
+            if is_async:  # its handle reports any error
+                task, job = Task[None](), partial(reduce, buffer, "sum", dtype, ALL_RANKS)
+                return scheduler.run_inline(Work(inputs, self._context, task), task.run, job)
             # torch's own functions only wait on the handle, so they can all share one. Creating a
             # handle would add about 10% to a small call.
             is_dropped = sys._getframe(1).f_globals is _C10D_GLOBALS
             work = self._done if is_dropped else CompletedWork(inputs, self._context)
-            dtype = DTYPE_NAMES[inputs[0].dtype]
-            return scheduler.run_inline(
-                work, self._collectives.reduce, buffer, "sum", dtype, ALL_RANKS
-            )
+            return scheduler.run_inline(work, reduce, buffer, "sum", dtype, ALL_RANKS)
         tensor, op = single(inputs), arguments.given_op(opts, op)
         if not (tensor.is_sparse and tensor.is_cpu) or is_simulated([tensor]):
             return self.allreduce_coalesced([tensor], timeout or opts, op=op)

@@ -1,7 +1,8 @@
 """Decides which thread runs a collective, and handles Ctrl-C and the call's own timeout.
 
 Collectives run in the order in which they were called. A synchronous one runs on the caller's
-thread if nothing is queued. Any other is queued for the group's worker thread.
+thread if nothing is queued. So does an asynchronous sum that every rank has reached, unless another
+CPU could run it sooner. Any other is queued for the group's worker thread.
 """
 
 import functools
@@ -12,11 +13,16 @@ from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch.autograd import profiler
 
+from shmtransport._group.collectives.shm import Workspace
 from shmtransport._group.group import Group
 from shmtransport._native import complete
 from shmtransport._options import Deadline
 from shmtransport.pytorch._backend import arguments, errors
 from shmtransport.pytorch._backend.work import CompletedWork, GroupContext, Work
+
+# Handing a call to the worker, and its result back, costs about this much time or copying.
+_HAND_OVER_SECONDS, _HAND_OVER_BYTES = 0.0005, 1 << 20
+_MAX_WAIT_SECONDS = 0.005
 
 
 class Scheduler:
@@ -28,12 +34,29 @@ class Scheduler:
         self._worker = self._state.worker
 
     def is_direct(self, opts: Any) -> bool:
-        """Return whether a call is synchronous, first in line, unobserved, and has no timeout."""
+        """Return whether a call is synchronous, and `is_next`."""
+        return not getattr(opts, "asyncOp", True) and self.is_next(opts)
+
+    def is_next(self, opts: Any) -> bool:
+        """Return whether a call is first in line, unobserved, and has no timeout."""
         return (
-            not (getattr(opts, "asyncOp", True) or self._worker.jobs)
+            not self._worker.jobs
             and opts.timeout.days < 0
             and not (profiler._is_profiler_enabled or _len_torch_dispatch_stack())
         )
+
+    def is_better_inline(self, size: int) -> bool:
+        """Return whether to make an asynchronous call of `size` bytes on the caller's thread.
+
+        It must not wait for a rank that is late, which may be waiting for this one's next call.
+        """
+        workspace = self._collectives
+        if not isinstance(workspace, Workspace) or (
+            size > _HAND_OVER_BYTES and workspace.cpus >= 2
+        ):
+            return False
+        seconds = _HAND_OVER_SECONDS * max(size / _HAND_OVER_BYTES, 1)
+        return workspace.await_callers(min(seconds, _MAX_WAIT_SECONDS))
 
     def start(self, opts: Any, job: Callable[[], None], results: list[Tensor]) -> Work:
         """Run or queue a job, and return its handle. A synchronous job has finished by then."""

@@ -11,8 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed
 
-from shmtransport._group.p2p.matching import Entry
-from shmtransport._group.p2p.router import PostedReceive
 from shmtransport._group.send_recv import Receive
 from shmtransport._options import Deadline
 from shmtransport._os.tasks import Task
@@ -161,17 +159,17 @@ class RecvWork(Work):
         super().__init__(outputs, context, Task[int]())
         self._timeout = timeout
         self._timeout_error = receive.timeout_error
-        self._entry: Entry[PostedReceive] | None = receive.post(self._task)
+        self._cancel = receive.post(self._task)
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         """Wait for the message. The group's timeout cancels the receive, but `timeout` does not."""
-        if self._entry and not timeout:
+        if self._cancel and not timeout:
             try:
-                if not self._task.wait(Deadline(self._timeout)) and self._entry.take():
+                if not self._task.wait(Deadline(self._timeout)) and self._cancel():
                     self._task.fail(self._timeout_error())
             except BaseException:
                 # If the caller drops this handle, it must not take the next receive's message.
-                weakref.finalize(self, self._entry.take)
+                weakref.finalize(self, self._cancel)
                 raise
         return super().wait(timeout)
 
@@ -200,6 +198,10 @@ def _torch_future(task: Task[Any], outputs: list[torch.Tensor], context: GroupCo
         except RuntimeError:  # the group or the interpreter is ending
             trigger.set_result(None)
 
+    if task.done and not task.error:
+        finished: Any = torch._C.Future([])
+        finished.set_result(outputs)
+        return finished
     # C++ would treat an error from `set_exception` as a value. It recognises one that a callback
     # raises, so the future that we return is that of a callback.
     trigger: Any = torch.futures.Future()

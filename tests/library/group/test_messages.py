@@ -27,7 +27,7 @@ def take(group, size, *arguments, **keywords):
 
 def post(group, buffer, source, tag):
     task = Task()
-    task.entry = Receive(group._state, buffer, source, tag, None).post(task)
+    task.cancel = Receive(group._state, buffer, source, tag, None).post(task)
     return task
 
 
@@ -69,7 +69,7 @@ def test_a_receive_that_times_out_or_is_cancelled_loses_nothing():
         receiver.timeout = 0.01
         with pytest.raises(TimeoutError, match="tag 3 came from rank 0 "):
             take(receiver, 2, 0, 3)
-        assert post(receiver, bytearray(2), 0, 3).entry.take()
+        assert post(receiver, bytearray(2), 0, 3).cancel()
         later = post(receiver, buffer := bytearray(2), None, 3)
         sender.send(b"hi", 1, 3)
         assert (result(later), buffer) == (0, b"hi")
@@ -136,7 +136,7 @@ def test_open_receives_are_not_searched_and_cancelled_ones_are_not_kept():
             finally:
                 sys.settrace(None)
             assert task.done
-            assert all(each.entry.take() for each in others)
+            assert all(each.cancel() for each in others)
             assert not group._state.router._posted
         return next(count)
 

@@ -525,3 +525,17 @@ def test_a_scribble_is_a_protocol_error(word):
         with contextlib.suppress(ProtocolError):  # it may have got what it needed
             assert waiting[0].result() == 6
         assert_all_raise(local.start(add), ProtocolError, "the part of rank 0")
+
+
+def test_a_rank_learns_without_blocking_whether_all_have_reached_a_call():
+    with LocalRanks(3) as ranks:
+        first, second, third = ranks.workspaces.values()
+        for calls in range(1, 4):  # the hint of an earlier call must not count
+            assert (first.await_callers(0), second.await_callers(0.001)) == (False, False)
+            (started,) = ranks.start(lambda it, _: it.reduce(bytearray(1), "sum", None, -1), [2])
+            wait_until(lambda: first.await_callers(0) and second.await_callers(0))
+            assert (third.await_callers(0), started.done()) == (False, False), calls  # it is busy
+            ranks.run(lambda it, _: it.reduce(bytearray(1), "sum", None, -1), [0, 1])
+            started.result()
+        first.close()
+        assert not first.await_callers(0)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import AllreduceOptions, BroadcastOptions
 
 from shmtransport import ClosedError, PeerDiedError
+from shmtransport._group.collectives.shm import Workspace
 from shmtransport._group.stats import Route
 from shmtransport._os import tasks
 from shmtransport._os.tasks import Task, Worker
@@ -241,7 +242,7 @@ def test_a_finished_or_a_deferred_call_needs_no_thread(context):
 
 def test_only_the_groups_timeout_or_a_dropped_handle_cancels_a_receive(context, fake_time):
     receive = mock.Mock(timeout_error=lambda: TimeoutError("no message"))
-    take, work = receive.post().take, RecvWork([], context, receive, 5)
+    take, work = receive.post(), RecvWork([], context, receive, 5)
     with pytest.raises(TimeoutError, match="still running"):
         work.wait(SECOND)
     with pytest.raises(TimeoutError, match="no message"):
@@ -367,6 +368,40 @@ def test_a_plain_synchronous_call_is_not_staged(group, context):
     operations.monitored_barrier(0 * SECOND)
     assert group._state.set_collective_timeout.mock_calls[0].args == (0.001,)
     group.barrier.assert_called_once()
+
+
+@pytest.mark.parametrize(
+    ("size", "cpus", "are_calling", "waits"),
+    [
+        (4, 8, True, 0.0005),
+        (4, 8, False, 0.0005),
+        (1 << 20, 2, True, 0.0005),
+        ((1 << 20) + 4, 2, True, None),
+        (2 << 20, 1.5, True, 0.001),
+        (16 << 20, 1, True, 0.005),
+    ],
+)
+def test_an_asynchronous_sum_runs_inline_only_if_all_ranks_are_there(
+    group, context, held, size, cpus, are_calling, waits
+):
+    group._collectives = workspace = mock.Mock(Workspace, cpus=cpus)
+    workspace.await_callers.return_value = are_calling
+    tensor = torch.empty(size // 4)
+    work = Operations(group, context).allreduce([tensor], options(asyncOp=True))
+    is_inline = bool(waits and are_calling)
+    assert (work.is_completed(), workspace.reduce.called, not held) == (is_inline,) * 3
+    assert [call.args[0] for call in workspace.await_callers.mock_calls] == [waits] * bool(waits)
+    held.run_all()
+    assert work.result()[0] is tensor
+
+
+def test_an_asynchronous_sum_that_ran_inline_raises_only_through_its_handle(group, context):
+    group._collectives = workspace = mock.Mock(Workspace, cpus=1)
+    workspace.reduce.side_effect = PeerDiedError("rank 0 died")
+    work = Operations(group, context).allreduce([torch.ones(1)], options(asyncOp=True))
+    for wait in (work.wait, work.get_future().wait):
+        with pytest.raises(RuntimeError, match="rank 0 died"):
+            wait()
 
 
 def test_a_groups_attributes_and_those_of_a_split():

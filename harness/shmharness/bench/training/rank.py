@@ -6,6 +6,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,19 +69,12 @@ def _transfer(me: Rank, case: Case, name: str, group: Any) -> Operation:
     other = 1 - me.rank
     sent, received = torch.zeros(2, case.message_bytes // 4)
     samples = slice(None, None, 1021)  # one item in every page
+    send = partial(dist.send, sent, other, group)
+    receive = partial(dist.recv, received, other, group)
     if name == cases.BARE_PIPE:
         address = f"unix://{me.directory}/pipe"
         pipe = shmtransport.connect(address) if me.rank else shmtransport.listen(address).accept()
-
-    def send() -> object:
-        if name == cases.BARE_PIPE:
-            return pipe.send(sent.numpy())
-        return dist.send(sent, other, group)
-
-    def receive() -> object:
-        if name == cases.BARE_PIPE:
-            return pipe.recv_into(received.numpy())
-        return dist.recv(received, other, group)
+        send, receive = partial(pipe.send, sent.numpy()), partial(pipe.recv_into, received.numpy())
 
     def round_trip() -> float:
         sent[samples] += 1
@@ -97,14 +91,15 @@ def _transfer(me: Rank, case: Case, name: str, group: Any) -> Operation:
 
 
 def _all_reduce(me: Rank, case: Case, name: str, group: Any) -> Operation:
-    torch.set_num_threads(len(os.sched_getaffinity(0)))  # as without torchrun
     tensor = torch.empty(case.message_bytes // 4)
 
     def write_and_reduce() -> float:
+        # Without torchrun, each rank has a thread for every CPU.
+        torch.set_num_threads(1 if name == cases.ONE_THREAD else case.cpus)
         started = time.perf_counter()
         tensor.fill_(me.rank + 1)
-        dist.barrier()
         if case == cases.FRESH:
+            dist.barrier()
             started = time.perf_counter()
         dist.all_reduce(tensor, group=group)
         seconds = time.perf_counter() - started
