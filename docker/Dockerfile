@@ -17,8 +17,8 @@ RUN set -e; \
         export PIP_NO_INDEX=1 PIP_FIND_LINKS=/source/docker/wheels; \
     fi; \
     case "$TORCH" in \
-        0) pip install --no-cache-dir /source ;; \
-        1) pip install --no-cache-dir '/source[torch]'; python3 -m shmtransport.pytorch.rpc ;; \
+        0) pip install --no-cache-dir '/source[kubernetes]' ;; \
+        1) pip install --no-cache-dir '/source[kubernetes,torch]'; python3 -m shmtransport.pytorch.rpc ;; \
         *) echo "TORCH is 0 or 1, not $TORCH" >&2; exit 1 ;; \
     esac
 

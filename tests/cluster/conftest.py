@@ -3,6 +3,7 @@
 import pytest
 
 from support.cluster import started
+from support.cluster.runs import Runs
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +17,8 @@ def namespace(cluster):
     """A new namespace that enforces the `restricted` Pod Security level."""
     with cluster.namespace() as name:
         yield name
+
+
+@pytest.fixture
+def runs(cluster, namespace, tmp_path):
+    return Runs(cluster, namespace, tmp_path)

@@ -37,5 +37,6 @@ def conform(adapter: str, shm_size: tuple[str, ...], ipc: tuple[str, ...], **opt
     from shmharness.host.matrix.conform import conform_cells
     from shmharness.model.adapters import CONFORM
 
-    cells = conform_cells(adapter, split_commas(shm_size), split_commas(ipc))
+    in_pods = options["choice"].engine == "kubernetes"
+    cells = conform_cells(adapter, split_commas(shm_size), split_commas(ipc), in_pods=in_pods)
     return run_matrix(cells, CONFORM, needs_no_docker=True, **options)

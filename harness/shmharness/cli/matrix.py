@@ -16,9 +16,9 @@ def matrix(name: str, **options: Any) -> int:
 
     Each combination of settings is a cell, and runs in containers of its own. Give a matrix file,
     or the name of a bundled matrix: default (if you give none), grid, faults, peers, cure,
-    slow or slow-stock.
+    kubernetes, slow or slow-stock.
     """
     from shmharness.host.matrix.loader import load
 
-    needs_no_docker = name == "default" and not options["engine"]
+    needs_no_docker = name == "default" and not options["choice"].engine
     return run_matrix(load(name), Path(name).stem, needs_no_docker=needs_no_docker, **options)

@@ -1,12 +1,17 @@
 """`shmharness replay`."""
 
 import contextlib
+import dataclasses
 import resource
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from shmharness.cli.common import options
+
+if TYPE_CHECKING:
+    from shmharness.host.engines.base import EngineOptions
 
 
 @click.command()
@@ -19,6 +24,7 @@ from shmharness.cli.common import options
 )
 @options.engine
 @options.image
+@options.engine_choice
 @options.tests
 @options.examples
 @options.repeat
@@ -40,8 +46,7 @@ def replay(
     directory: Path,
     cell_id: str,
     out: Path | None,
-    engine: str | None,
-    image: str | None,
+    choice: "EngineOptions",
     tests: str | None,
     examples: int | None,
     repeat: int,
@@ -61,7 +66,7 @@ def replay(
     from shmharness.host.results import results_json
     from shmharness.host.results.masking import unmask_cell
     from shmharness.util.errors import CannotRunError
-    from shmharness.util.text import as_text
+    from shmharness.util.text import as_text, shell_line
 
     if shell and (out or repeat > 1 or live or as_json):
         raise click.UsageError("--shell has no results, so no --out, --repeat, --live or --json")
@@ -79,20 +84,26 @@ def replay(
     if spec.pass_env:
         click.echo(as_text(f"From your environment: {', '.join(spec.pass_env)}"), err=True)
     (spec,) = override_suites([unmask_cell(spec)], tests, examples)
-    image = image or (None if engine == "namespaces" else cell.worst.image)
-    engine = engine or (None if cell.verdict == "not-run" else earlier.engine)
+    if not choice.engine and (cell.worst.replay_options or earlier.engine == "kubernetes"):
+        flags = shell_line(cell.worst.replay_options)  # a file must never choose a cluster
+        raise CannotRunError(f"that cell ran on a cluster, so name the engine, as in: {flags}")
+    is_local = choice.engine == "namespaces" or (spec.image and choice.engine != "kubernetes")
+    choice = dataclasses.replace(
+        choice,
+        image=choice.image or (None if is_local else cell.worst.image),
+        engine=choice.engine or (None if cell.verdict == "not-run" else earlier.engine),
+    )
     if keep_cores:  # a private daemon and the namespaces engine pass this hard limit on
         with contextlib.suppress(ValueError):  # only root may raise it
             resource.setrlimit(resource.RLIMIT_CORE, (0, resource.RLIM_INFINITY))
     if shell:
         seed = cell.worst.seed
-        return open_shell(spec, seed, engine_name=engine, image=image, keep_cores=keep_cores)
+        return open_shell(spec, seed, choice=choice, keep_cores=keep_cores)
     return execute(
         [spec],
         [cell.worst.seed] * repeat,
         matrix=earlier.matrix,
-        engine_name=engine,
-        image=image,
+        choice=choice,
         out=out or directory / "replays" / cell_id,
         as_json=as_json,
         live=live,

@@ -1,13 +1,17 @@
 """`shmharness run`."""
 
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from shmharness.cli.common import options
 from shmharness.cli.common.command_options import CONTEXT, command_options
+
+if TYPE_CHECKING:
+    from shmharness.host.engines.base import EngineOptions
 
 
 def _axis(
@@ -64,7 +68,13 @@ def _parse_fault(text: str) -> dict[str, Any]:
 @options.shard
 @options.repeat
 @options.live
+@click.option(
+    "--watcher-image",
+    metavar="IMAGE",
+    help="On Kubernetes, watch the command from this image, if its own lacks shmharness.",
+)
 @command_options
+@options.engine_choice
 def run(
     settings: dict[str, Any],
     file: str | None,
@@ -76,7 +86,8 @@ def run(
     repeat: int,
     live: bool,
     out: Path,
-    engine: str | None,
+    choice: "EngineOptions",
+    watcher_image: str | None,
     as_json: bool,
     **lists: tuple[str, ...],
 ) -> int:
@@ -91,6 +102,10 @@ def run(
     axes = {
         key: options.split_commas(lists[key]) for key in ("shm_size", "ipc", "memory") if lists[key]
     }
+    if watcher_image and choice.engine != "kubernetes":
+        raise click.UsageError("--watcher-image needs --engine kubernetes")
+    if choice.engine == "kubernetes" and "image" not in settings:
+        raise click.UsageError("--engine kubernetes needs the --image that has your command")
     if fault_after and not faults:
         raise click.UsageError("--fault-after needs a --fault")
     if file and (axes or faults):
@@ -113,7 +128,7 @@ def run(
         loader.select(cells, (), shard),
         range(1, repeat + 1),
         matrix=Path(file).stem if file else "run",
-        engine_name=engine,
+        choice=dataclasses.replace(choice, image=watcher_image),
         out=out,
         as_json=as_json,
         live=live,

@@ -32,6 +32,7 @@ def size(
     """
     from shmharness.cli.common.execute import open_execution
     from shmharness.host import build
+    from shmharness.host.engines.base import EngineOptions
     from shmharness.host.matrix import loader
     from shmharness.host.results.results_json import CellResult
     from shmharness.host.user_command.sizing import NoSizeError, Search, Trial, max_size
@@ -57,6 +58,8 @@ def size(
         cells.extend(execution.run([cell_for(trial, len(cells) + 1)], [1], live=live))
         return cells[-1].worst.outcome
 
+    if engine == "kubernetes":
+        raise click.UsageError("`size` reads this machine's cgroups; on Kubernetes, use `run`")
     if cell_for(Trial(max_size()), 1).conditions.mounts_own_shm:
         raise click.UsageError("a mount on /dev/shm would undo every size that is tried")
     if "image" not in settings:
@@ -64,7 +67,7 @@ def size(
     cells: list[CellResult] = []
     search, found = Search(run, max_size(), repeat), None
     with (
-        open_execution(engine, out, as_json=as_json) as execution,
+        open_execution(EngineOptions(engine), out, as_json=as_json) as execution,
         contextlib.suppress(NoSizeError),
     ):
         found = search.find()

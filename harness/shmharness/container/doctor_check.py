@@ -15,7 +15,7 @@ _AGENT_BYTES = 32 << 20  # a lower bound on the memory that a cell's own process
 
 def expected_causes(conditions: Conditions) -> dict[str, str]:
     """Return the cell's harmful settings, each with the cause that doctor has to report."""
-    size, memory, docker = conditions.real_shm_size, conditions.memory, conditions.docker
+    size, memory, docker = conditions.real_shm_size, conditions.memory_limit, conditions.docker
     open_files = [each["hard"] for each in docker.get("ulimits", ()) if each["name"] == "nofile"]
     backlog = int(docker.get("sysctls", {}).get("net.core.somaxconn", 4096))
     is_overridden = conditions.ipc in ("host", "none") and not conditions.mounts_own_shm
@@ -29,7 +29,7 @@ def expected_causes(conditions: Conditions) -> dict[str, str]:
         ("little memory", "shm-memory-limit"): (
             size and memory and conditions.shm == "normal" and size + _AGENT_BYTES >= memory
         ),
-        ("no common /dev/shm", "shm-not-shared"): conditions.share not in (None, "ipc+tcp"),
+        ("no common /dev/shm", "shm-not-shared"): conditions.share and not conditions.shares_ipc,
         ("few descriptors", "fd-or-map-limit"): any(0 <= limit < 1024 for limit in open_files),
         ("a short backlog", "listen-backlog"): backlog <= 128,
         ("little CPU", "cpu-limit"): (

@@ -196,7 +196,7 @@ def _configure(config: Any, settings: Any, context: str | None) -> tuple[str | N
         if not has_file:
             config.load_incluster_config(settings)
             return None, _OWN_NAMESPACE.read_text().strip()
-        # Of several files, kubectl takes the first one's current context, and the client the last's.
+        # Of several files, kubectl takes the first one's current context; the client, the last's.
         merger = config.kube_config.KubeConfigMerger(paths)
         current = (each.get("current-context") for each in merger.config_files.values())
         context = context or next(filter(None, current), None)

@@ -75,7 +75,7 @@ class Runner:
 
     def _run(self, cell: Cell, number: int, seed: int) -> Run:
         if self.cancelled.is_set():
-            return Run(seed, _INTERRUPTED, image=self.engine.image)
+            return self._with_origin(Run(seed, _INTERRUPTED))
         self.on_start(cell)
         started = time.monotonic()
         engine = self.engine
@@ -87,19 +87,23 @@ class Runner:
             run = Run(seed, Outcome.because("not-run", "engine", reason))
         else:
             run = self._launch(cell, seed, Path(out_directory.CELLS, cell.id, str(number)))
-        run.seconds, run.image = round(time.monotonic() - started, 2), engine.image
+        run.seconds = round(time.monotonic() - started, 2)
         for problem in run.outcome.problems:
             if problem.check == adapters.BROKEN:
                 self.cancelled.set()
                 raise CannotRunError(f"the adapter {cell.adapter} does not work: {problem.detail}")
         self.on_end(cell, run)
+        return self._with_origin(run)
+
+    def _with_origin(self, run: Run) -> Run:
+        run.image, run.replay_options = self.engine.image, self.engine.replay_options
         return run
 
     def _launch(self, cell: Cell, seed: int, log_directory: Path) -> Run:
         capabilities = self.engine.capabilities
         job = Job(cell, seed, capabilities.ipc_namespace, capabilities.shm_device, self.keep_cores)
         started = time.time()
-        warnings: list[str] = []
+        run = Run(seed, _INTERRUPTED, folder=str(log_directory))
         on_progress = functools.partial(self.on_progress, cell)
         with contextlib.ExitStack() as cleanup:
             directory = cleanup.enter_context(scratch.shared_directory())
@@ -107,20 +111,24 @@ class Runner:
                 cleanup.enter_context(live_logs.follow(cell, directory, self.on_output))
             try:
                 with self.engine.launch(job, directory) as launch:
-                    warnings = launch.warnings
+                    run.warnings, run.node = launch.warnings, launch.node
                     if cell.runs_command:
                         observed = supervise(launch, job, directory, self.cancelled, on_progress)
                     else:
                         exit_ = self._wait_for_exit(launch, cell)
                 # The logs and files are complete only after the launch has been closed.
-                if cell.runs_command:
-                    outcome = evaluate(cell, observed, directory) if observed else _INTERRUPTED
+                if cell.runs_command and observed:
+                    observed.platform = self.engine.platform
+                    outcome = evaluate(cell, observed, directory)
+                elif cell.runs_command:
+                    outcome = _INTERRUPTED
                 elif isinstance(exit_, Outcome):
                     outcome = exit_
                 else:
                     outcome = _read_outcome(directory, exit_)
             except UnmetConditionsError as error:
-                outcome = Outcome.because("not-run", "conditions", str(error))
+                unmet = Outcome.because("not-run", "conditions", str(error))
+                outcome = _INTERRUPTED if self.cancelled.is_set() else unmet
             except LaunchError as error:
                 outcome = Outcome.because("unknown", "launch", str(error))
             except Exception:  # the other cells' results are still worth having
@@ -129,9 +137,9 @@ class Runner:
             if self.keep_cores:  # a user's command leaves them in its own working directory
                 own = Path(cell.directory).glob("*") if cell.directory else ()
                 cores.save([*directory.rglob("*"), *own], started, self.out / log_directory)
-        outcome = masking.mask_outcome(outcome, cell.variables())
-        commands = self.engine.shell_commands(dataclasses.replace(job, cell=_as_stored(cell)))
-        return Run(seed, outcome, folder=str(log_directory), commands=commands, warnings=warnings)
+        run.outcome = masking.mask_outcome(outcome, cell.variables())
+        run.commands = self.engine.shell_commands(dataclasses.replace(job, cell=_as_stored(cell)))
+        return run
 
     def _wait_for_exit(self, launch: Launch, cell: Cell) -> Exit | Outcome:
         """Return the cell's exit, or an outcome if it timed out or the run was cancelled."""

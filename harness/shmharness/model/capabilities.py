@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +33,7 @@ class Capabilities:
     core_pattern: str  # where the kernel writes core files
     kernel: str = UNKNOWN
     commit: str = UNKNOWN  # of the library
+    prefix: str = ""  # of the Python environment
 
 
 def detect(search_path: str | None = None) -> Capabilities:
@@ -51,6 +53,7 @@ def detect(search_path: str | None = None) -> Capabilities:
         has_built_rpc_plugin=any(Path(shmtransport.__path__[0]).glob("pytorch/**/rpc-*.so")),
         kernel="gVisor" if facts.is_gvisor else f"{platform.release()} {platform.machine()}",
         commit=find_commit(Path(shmtransport.__path__[0])),
+        prefix=sys.prefix,
     )
 
 

@@ -14,13 +14,14 @@ StockTransport = Literal["tensorpipe-shm", "tensorpipe-uv"]
 Channel = Literal["basic", "cma", "mpt_uv"]
 Suite = Literal["conformance", "model", "rpc", "distributed"]
 Workload = Literal["pipe", "queue", "store", "collectives"]
-Share = Literal["ipc+tcp", "tcp", "network", "folder"]
+Share = Literal["ipc+tcp", "tcp", "network", "folder", "pod"]
 
 # The roles of containers. The peer runs the other end of a pipe, and the donor owns the ipc
 # namespace when `ipc = "container"`.
 MAIN, PEER, DONOR = "main", "peer", "donor"
 # These run beside a user's command; `shmharness.container.monitor` describes them.
 WATCHER, PROBE, KILLER = "watcher", "probe", "killer"
+HELPER = "helper"  # in a pod, it holds the cell's files, and is both watcher and killer
 
 DEFAULT_SHM_SIZE = 64 << 20  # Docker's
 
@@ -43,6 +44,7 @@ class Conditions:
     share: Share | None = None  # what a second container shares; None for one container
     network: str | None = None  # an existing Docker network that a command joins
     docker: dict[str, Any] = field(default_factory=dict)  # options passed on to the docker SDK
+    pod_memory: int | None = None
 
     @property
     def containers(self) -> tuple[str, ...]:
@@ -53,6 +55,16 @@ class Conditions:
     def has_separate_networks(self) -> bool:
         """Whether two containers reach each other by TCP, from different network namespaces."""
         return self.share in ("ipc+tcp", "tcp")
+
+    @property
+    def shares_ipc(self) -> bool:
+        """Whether two containers have the same ipc namespace and /dev/shm."""
+        return self.share in ("ipc+tcp", "pod")
+
+    @property
+    def memory_limit(self) -> int | None:
+        """The limit that each container sees: its own, or else the pod's."""
+        return self.memory or self.pod_memory
 
     @property
     def given_variables(self) -> dict[str, str]:
@@ -78,6 +90,12 @@ class Conditions:
         if self.ipc in ("host", "none") or self.mounts_own_shm:
             return None
         return self.asked_shm_size or DEFAULT_SHM_SIZE
+
+    @property
+    def pod_shm_size(self) -> int | None:
+        """Like `real_shm_size`, on Kubernetes. It caps a volume at the pod's memory limit."""
+        limit = self.pod_memory or (self.memory or 0) * len(self.containers)
+        return min(self.shm_size, limit) if self.shm_size and limit else self.real_shm_size
 
     def ignored_settings(self) -> list[str]:
         """Return a message for each setting that Docker would accept and silently ignore."""

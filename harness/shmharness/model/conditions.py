@@ -8,11 +8,12 @@ import dataclasses
 import mmap
 from collections.abc import Iterator
 
-from shmharness.model.cell import Cell
-from shmharness.model.job import Job
+from shmharness.model.cell import DEFAULT_SHM_SIZE, Cell
+from shmharness.model.job import ANY_NODE, Job
 from shmharness.model.outcome import ObservedContainer, Problem
 
 _Comparison = tuple[str, object, object]  # a description, the requested value, the observed one
+_FIRST_IPC_NAMESPACE = "ipc:[4026531839]"  # the same on every machine
 _PROBE_MEMORY, _PROBE_CPUS = 32 << 20, 0.5
 # The `docker` options that are checked, or that affect a check. Others, such as `init` or a
 # group's name, may work only in the command's own image.
@@ -86,10 +87,16 @@ def _container_comparisons(job: Job, facts: ObservedContainer) -> Iterator[_Comp
     """Yield the comparisons that concern one container."""
     conditions = job.cell.conditions
     has_hosts_ipc = not facts.is_gvisor and facts.ipc_namespace == job.host_ipc_namespace
+    size = conditions.real_shm_size
+    if job.host_ipc_namespace == ANY_NODE:
+        # A node may be a container itself. Then its /dev/shm shows, in place of the pod's default.
+        has_nodes_shm = conditions.ipc == "host" and facts.shm_size != DEFAULT_SHM_SIZE
+        has_hosts_ipc = facts.ipc_namespace == _FIRST_IPC_NAMESPACE or has_nodes_shm
+        size = conditions.pod_shm_size
     yield "having the host's ipc", conditions.ipc == "host", has_hosts_ipc
     if not conditions.mounts_own_shm:
         yield "having a /dev/shm", conditions.ipc != "none", facts.shm_size is not None
-    if size := conditions.real_shm_size:
+    if size:
         if conditions.asked_shm_size:  # engines differ in their defaults
             yield "the size of /dev/shm", size + -size % mmap.PAGESIZE, facts.shm_size
         yield "/dev/shm being read-only", conditions.shm == "read-only", facts.shm_read_only
@@ -102,7 +109,7 @@ def _container_comparisons(job: Job, facts: ObservedContainer) -> Iterator[_Comp
         yield "the root being read-only", True, facts.root_read_only
     if conditions.drop_capabilities:
         yield "having capabilities", False, facts.has_capabilities
-    if memory := conditions.memory:
+    if memory := conditions.memory_limit:
         yield "the memory limit", memory - memory % mmap.PAGESIZE, facts.memory_limit
         if "memswap_limit" not in conditions.docker:
             yield "being able to swap past it", False, facts.may_swap
@@ -125,9 +132,8 @@ def _pair_comparisons(
 ) -> Iterator[_Comparison]:
     """Yield the comparisons of what two containers share."""
     conditions = job.cell.conditions
-    shares_ipc = conditions.share == "ipc+tcp"
-    yield "sharing ipc", shares_ipc, main.ipc_namespace == peer.ipc_namespace
+    yield "sharing ipc", conditions.shares_ipc, main.ipc_namespace == peer.ipc_namespace
     if conditions.real_shm_size:
-        yield "sharing /dev/shm", shares_ipc, main.shm_device == peer.shm_device
+        yield "sharing /dev/shm", conditions.shares_ipc, main.shm_device == peer.shm_device
     same_network = main.network_namespace == peer.network_namespace
-    yield "sharing the network namespace", conditions.share == "network", same_network
+    yield "sharing the network namespace", conditions.share in ("network", "pod"), same_network

@@ -12,6 +12,7 @@ from shmharness.model.cell import MAIN, Cell, Conditions
 DIRECTORY = "/cell"  # where a container mounts the directory that it shares with the host
 OUT = "out"  # in that directory: what a user's command leaves here is kept with its logs
 RUN_SCRIPT = "run.sh"  # in that directory, with `shell`: it runs the cell's test
+ANY_NODE = "any node"  # the host's ipc namespace, if the cell is a pod that a cluster places
 
 
 @dataclass(frozen=True)

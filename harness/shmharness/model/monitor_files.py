@@ -7,7 +7,7 @@ from typing import Any
 
 # The host creates these, empty.
 INJECT = "inject.note"  # inject the fault now
-TERMINATE = "terminate.note"  # send SIGTERM to the command, if the monitor is its parent
+TERMINATE = "terminate.note"  # send SIGTERM to the command, if the engine cannot
 STOP = "stop.note"  # stop sampling, and report
 
 # The monitor creates these.

@@ -102,7 +102,10 @@ def test_engine_docker_never_falls_back(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["matrix", "defualt"], "bundled matrix (cure, default, faults, grid, peers, slow"),
+        (
+            ["matrix", "defualt"],
+            "bundled matrix (cure, default, faults, grid, kubernetes, peers, slow",
+        ),
         (["matrix", "--shard", "0/2"], "from 1 to N"),
         (["matrix", "--repeat", "0"], "--repeat"),
         (["matrix", "--out", "/proc/none"], "/proc/none"),

@@ -46,7 +46,7 @@ FAULTS = [Fault("nudge", inject=lambda round_: round_.record_fault("a nudge", fi
 NEW_ENGINE = """
 import contextlib
 from shmharness.host.engines.namespaces import NamespaceEngine
-def open_engine(image):
+def open_engine(options):
     return contextlib.nullcontext(NamespaceEngine("from a new file"))
 """
 

@@ -1,6 +1,7 @@
 """Runs cells and writes their reports, for `matrix`, `replay`, `run` and `size`."""
 
 import contextlib
+import dataclasses
 import datetime
 import importlib.metadata
 import signal
@@ -13,7 +14,7 @@ from typing import Any
 import click
 
 from shmharness.host import build, report, shell
-from shmharness.host.engines.base import Engine
+from shmharness.host.engines.base import Engine, EngineOptions
 from shmharness.host.engines.registry import choose_engine
 from shmharness.host.report import phrases
 from shmharness.host.report.console import make_console, show_results
@@ -27,12 +28,11 @@ from shmharness.model.job import Job
 from shmharness.util.text import as_text
 
 
-def _cancel_on_signals() -> threading.Event:
-    """Return an event that Ctrl-C, SIGTERM and SIGHUP set.
+def _cancel_on_signals(cancelled: threading.Event) -> None:
+    """Have Ctrl-C, SIGTERM and SIGHUP set the event.
 
     The signals raise no exception, so not even a second Ctrl-C can interrupt a clean-up.
     """
-    cancelled = threading.Event()
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
     def cancel(*_: object) -> None:
@@ -42,7 +42,6 @@ def _cancel_on_signals() -> threading.Event:
 
     for number in numbers:
         signal.signal(number, cancel)
-    return cancelled
 
 
 class Execution:
@@ -129,18 +128,16 @@ class Execution:
 
 
 @contextlib.contextmanager
-def open_execution(
-    engine_name: str | None, out: Path, *, as_json: bool, image: str | None = None
-) -> Iterator[Execution]:
+def open_execution(choice: EngineOptions, out: Path, *, as_json: bool) -> Iterator[Execution]:
     """Lock the directory `out`, open the engine, and yield an `Execution`.
 
     This removes the previous run's reports, so call it only after the input has been validated.
     """
     # Held until the command ends: the reports are written after the engine is closed.
     click.get_current_context().with_resource(out_directory.claim(out))
-    cancelled = _cancel_on_signals()
-    with choose_engine(engine_name, image) as engine:
-        yield Execution(engine, out, cancelled, as_json=as_json)
+    _cancel_on_signals(choice.cancelled)
+    with choose_engine(choice) as engine:
+        yield Execution(engine, out, choice.cancelled, as_json=as_json)
 
 
 def _matched_no_test(cell: CellResult) -> bool:
@@ -152,10 +149,9 @@ def execute(
     seeds: Sequence[int],
     *,
     matrix: str,
-    engine_name: str | None,
+    choice: EngineOptions,
     out: Path,
     as_json: bool,
-    image: str | None = None,
     live: bool = False,
     keep_cores: bool = False,
     jobs: int | None = 1,
@@ -171,9 +167,10 @@ def execute(
     none. `quarantine` has reasons, by id. After Ctrl-C, it still writes the reports, and then
     raises click.Abort.
     """
-    if not (image or all(cell.image for cell in cells)):
+    if not (choice.image or all(cell.image for cell in cells)):
         build.refuse_if_stale()
-    with open_execution(engine_name, out, as_json=as_json, image=image) as execution:
+    choice = dataclasses.replace(choice, command_image=cells[0].image if cells else None)
+    with open_execution(choice, out, as_json=as_json) as execution:
         cell_results = execution.run(
             cells, seeds, jobs or execution.default_jobs(cells), live=live, keep_cores=keep_cores
         )
@@ -190,17 +187,15 @@ def execute(
     return results.exit_status(ignore_needs_docker=ignore_needs_docker)
 
 
-def open_shell(
-    cell: Cell, seed: int, *, engine_name: str | None, image: str | None, keep_cores: bool
-) -> int:
+def open_shell(cell: Cell, seed: int, *, choice: EngineOptions, keep_cores: bool) -> int:
     """Run a shell in the cell's containers, and return its exit status. No results are written."""
-    if not (image or cell.image):
+    if not (choice.image or cell.image):
         build.refuse_if_stale()
-    cancelled = _cancel_on_signals()
-    with choose_engine(engine_name, image) as engine:
+    _cancel_on_signals(choice.cancelled)
+    with choose_engine(choice) as engine:
         host = engine.capabilities
         click.echo(shell.advice(mask_cell(cell, cell.variables())), err=True)
         job = Job(cell, seed, host.ipc_namespace, host.shm_device, keep_cores)
-        if (status := shell.run_shell(engine, job, cancelled)) is None:
+        if (status := shell.run_shell(engine, job, choice.cancelled)) is None:
             raise click.Abort
     return status

@@ -12,12 +12,14 @@ import click
 from shmharness.cli.common import options
 
 if TYPE_CHECKING:
+    from shmharness.host.engines.base import EngineOptions
     from shmharness.model.cell import Cell
 
 _OPTIONS = (
     options.out,
     options.engine,
     options.image,
+    options.engine_choice,
     click.option(
         "--only",
         metavar="PATTERN",
@@ -37,7 +39,7 @@ _OPTIONS = (
     ),
     click.option(
         "--jobs",
-        type=click.IntRange(1, 32),
+        type=click.IntRange(1, 256),
         help="How many cells run at once. By default: one for each CPU, or one for every four CPUs "
         "with PyTorch's suites, up to 16.",
     ),
@@ -69,8 +71,7 @@ def run_matrix(
     *,
     needs_no_docker: bool,
     out: Path,
-    engine: str | None,
-    image: str | None,
+    choice: "EngineOptions",
     only: tuple[str, ...],
     tests: str | None,
     examples: int | None,
@@ -103,8 +104,7 @@ def run_matrix(
         cells,
         range(seed, seed + repeat),
         matrix=name,
-        engine_name=engine,
-        image=image,
+        choice=choice,
         out=out,
         as_json=as_json,
         live=live,

@@ -1,10 +1,12 @@
 """Options that several subcommands share."""
 
+import functools
 import re
 import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -72,18 +74,21 @@ engine = click.option(
     "--engine",
     metavar="ENGINE",
     type=_engine_name,
-    help="Run cells on this engine, such as docker or namespaces, and never fall back to another. "
-    "By default: docker, or namespaces on a machine that has no Docker.",
+    help="Run cells on this engine, and never fall back to another: docker, namespaces or "
+    "kubernetes. By default: docker, or namespaces on a machine that has no Docker.",
 )
 image = click.option(
     "--image",
     metavar="IMAGE",
     type=_not_empty,
     help="Run cells with this image's Python instead of this machine's. "
-    "A remote engine needs this. Build the image from docker/Dockerfile.",
+    "A remote engine or a cluster needs this. Build the image from docker/Dockerfile.",
 )
 context = click.option(
-    "--context", metavar="NAME", help="The kubeconfig's context. By default, the current one."
+    "--context",
+    metavar="NAME",
+    type=_not_empty,
+    help="The kubeconfig's context. By default, the current one.",
 )
 platform = click.option(
     "--platform",
@@ -129,6 +134,46 @@ out = click.option(
     show_default=True,
     help="The directory for results, reports and logs.",
 )
+
+
+_KUBERNETES = {
+    "context": context,
+    "namespace": click.option(
+        "--namespace",
+        metavar="NAME",
+        type=_not_empty,
+        help="Create the Jobs in this Kubernetes namespace. By default: the context's.",
+    ),
+    "pod_template": click.option(
+        "--pod-template",
+        metavar="FILE",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help="Give every pod the settings in this manifest, such as a nodeSelector.",
+    ),
+    "start_timeout": click.option(
+        "--start-timeout",
+        metavar="SECONDS",
+        type=click.IntRange(1, 86_400),
+        help="How long a pod may wait for a node, a quota and its image. By default: 600.",
+    ),
+}
+
+
+def engine_choice(function: Callable[..., int]) -> Callable[..., int]:
+    """Add the options for Kubernetes. They, `engine` and `image` arrive together, as `choice`."""
+
+    @functools.wraps(function)
+    def with_choice(engine: str | None, image: str | None = None, **others: Any) -> int:
+        from shmharness.host.engines.base import EngineOptions
+
+        given = {name: value for name in _KUBERNETES if (value := others.pop(name))}
+        if given and engine != "kubernetes":
+            flag = next(iter(given)).replace("_", "-")
+            raise click.UsageError(f"--{flag} needs --engine kubernetes")
+        return function(choice=EngineOptions(engine, image, **given), **others)
+
+    decorators = reversed(_KUBERNETES.values())
+    return functools.reduce(lambda inner, option: option(inner), decorators, with_choice)
 
 
 def fail_on(default: str) -> Callable[[Callable[..., int]], Callable[..., int]]:

@@ -51,7 +51,7 @@ def socket_path(directory: Path, role: str) -> str:
 
 def serve(directory: Path, role: str) -> NoReturn:
     """Be this container's agent, until the container stops."""
-    # Clients wait for the path to exist, so it must not appear before the socket is listening.
+    # Renaming it replaces the socket that this container left, if it has restarted.
     starting = socket_path(directory, f"{role}-starting")
     listener = multiprocessing.connection.Listener(starting, backlog=64)
     os.rename(starting, socket_path(directory, role))
@@ -126,8 +126,14 @@ class Agent:
 
     def await_start(self) -> None:
         """Wait until the agent is listening. Raise HangError if it does not start."""
-        if not wait_until(lambda: os.path.exists(self.address), 2 * HANG_SECONDS):
+        if not wait_until(self._is_listening, 2 * HANG_SECONDS):
             raise HangError(f"the {self.role} container did not come up")
+
+    def _is_listening(self) -> bool:
+        """Try to connect, since the socket of a container that was killed still exists."""
+        with contextlib.suppress(OSError), multiprocessing.connection.Client(self.address):
+            return True
+        return False
 
     def call(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
         """Run a short function in the agent itself, and return or raise what it does."""

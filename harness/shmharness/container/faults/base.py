@@ -30,7 +30,7 @@ class Fault:
         features: What an adapter has to promise.
         only_ours: Why the fault cannot be used on other transports, if it cannot.
         program: One of `model.capabilities.PROGRAMS` that it runs.
-        uses_engine: Whether it has Docker kill or pause a container.
+        uses_engine: Whether it has the engine kill or pause a container.
         on_commands: Whether it can also be injected into a user's command.
     """
 

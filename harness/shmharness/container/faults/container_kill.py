@@ -1,6 +1,5 @@
 """The fault `container-kill`."""
 
-import os
 import signal
 
 from shmharness.container.control.round import Round
@@ -16,7 +15,7 @@ def kill(round_: Round) -> None:
     agent = context.connecting
     victims = [name for name, process in round_.processes.items() if process.agent is agent]
     reply = submit(context.directory, Request("kill", agent.role))
-    detail = f"docker kill of the {victims[0]}'s container"
+    detail = f"a kill of the {victims[0]}'s container"
     round_.record_fault(detail, fired=reply.done, at=reply.at, kills=victims if reply.done else [])
     if not reply.done:
         return
@@ -24,7 +23,6 @@ def kill(round_: Round) -> None:
         round_.processes[name].mark_exited(-signal.SIGKILL)
 
     def restart() -> None:
-        os.unlink(agent.address)
         submit(context.directory, Request("start", agent.role))
         agent.await_start()
 

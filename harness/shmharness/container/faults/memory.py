@@ -10,7 +10,7 @@ from shmharness.model import observe
 _DEFAULT_SEGMENT = 2 << 20
 _MAX_PIPES = 1000
 _LIMIT_FLAGS = ("--memory", "--shm-size")  # a reason for a smaller ring or a fallback names one
-_LIMIT = Requirement("a limit: set memory", lambda cell: cell.conditions.memory)
+_LIMIT = Requirement("a limit: set memory", lambda cell: cell.conditions.memory_limit)
 _WHY = "it counts on the size of shmtransport's rings"
 
 

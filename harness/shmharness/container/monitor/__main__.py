@@ -1,6 +1,7 @@
 """The monitor's process: `python -m shmharness.container.monitor ROLE DIRECTORY JOB`."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -11,11 +12,11 @@ import time
 from pathlib import Path
 
 from shmharness.container.control import dev_shm
+from shmharness.container.monitor import processes
 from shmharness.container.monitor.faults import Injector
-from shmharness.container.monitor.processes import kill_process_1_on_exit
 from shmharness.container.monitor.sampler import INTERVAL, Sampler, follow_kinds
 from shmharness.model import monitor_files
-from shmharness.model.cell import KILLER, MAIN, PROBE, WATCHER, Cell
+from shmharness.model.cell import HELPER, KILLER, MAIN, PROBE, WATCHER, Cell
 from shmharness.model.job import Job
 from shmharness.model.observe import SHM, observe
 
@@ -34,8 +35,9 @@ class Monitor:
             dev_shm.fill(job.host_shm_device)
         self._sampler = Sampler() if role != KILLER and SHM.is_dir() else None
         injector = KILLER if job.cell.signals_processes else WATCHER
-        self._injects = bool(job.cell.fault) and role in (MAIN, injector)
+        self._injects = bool(job.cell.fault) and role in (MAIN, HELPER, injector)
         self._sees_processes = role != WATCHER
+        self._is_in_pod = role == HELPER
         self._next_progress = 0.0
 
     def run_until_stopped(self, command: subprocess.Popen[bytes] | None) -> None:
@@ -48,12 +50,16 @@ class Monitor:
         ):
             if self._injects and (directory / monitor_files.INJECT).exists():
                 self._injects = False
-                pid = command.pid if command else 1
-                Injector(self._job, directory, pid, self._sampler).inject()
-            if command and (directory / monitor_files.TERMINATE).exists():
+                Injector(self._job, directory, self._pid(command), self._sampler).inject()
+            if (directory / monitor_files.TERMINATE).exists():
                 (directory / monitor_files.TERMINATE).unlink()
-                command.terminate()
+                processes.send(processes.of_command(self._pid(command))[:1], signal.SIGTERM)
             self._sample_batch()
+        if self._is_in_pod:
+            processes.send(processes.of_command(self._pid(command)), signal.SIGKILL)
+
+    def _pid(self, command: subprocess.Popen[bytes] | None) -> int:
+        return command.pid if command else processes.command_in_pod() if self._is_in_pod else 1
 
     def _sample_batch(self) -> None:
         if not self._sampler:
@@ -108,14 +114,17 @@ def main(role: str, directory_name: str, job_json: str) -> int:
     job, directory = Job.from_json(job_json), Path(directory_name)
     os.umask(0)  # the host may run as another user, and has to remove these files
     if role in (MAIN, KILLER):
-        job.exit_if_abandoned(_GRACE_SECONDS, kill_process_1_on_exit if role == KILLER else None)
+        before = processes.kill_process_1_on_exit if role == KILLER else None
+        job.exit_if_abandoned(_GRACE_SECONDS, before)
     else:
         job.exit_if_abandoned()
     monitor = None if role == PROBE else Monitor(role, directory, job)
     if role != KILLER:
-        monitor_files.post(
-            directory, monitor_files.FACTS, observe(job.cell.conditions.docker.get("sysctls", ()))
-        )
+        facts = dataclasses.asdict(observe(job.cell.conditions.docker.get("sysctls", ())))
+        if role == HELPER:  # the probe has the command's limits, but ran before /dev/shm was filled
+            probed = json.loads((directory / monitor_files.FACTS).read_text())
+            facts = probed | {"shm_free": facts["shm_free"]}
+        monitor_files.post(directory, monitor_files.FACTS, facts)
     (directory / f"{role}-{monitor_files.READY}").touch()
     if not monitor:
         return 0
@@ -125,6 +134,8 @@ def main(role: str, directory_name: str, job_json: str) -> int:
     else:
         monitor.run_until_stopped(None)
     monitor.report()
+    if role == HELPER:  # the host has yet to fetch the files
+        signal.pause()
     return code
 
 

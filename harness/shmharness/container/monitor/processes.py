@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shmharness.diagnose.doctor import procfs
+from shmharness.model.job import DIRECTORY, OUT
 from shmharness.util.polling import wait_until
 
 # These are children of the command, but not workers.
@@ -44,6 +45,16 @@ def of_command(command: int) -> list[Process]:
         tree += (each for each in found if each.parent == parent.pid)
     workers = (each for each in tree[1:] if not any(name in each.command_line for name in _HELPERS))
     return [*tree[:1], *sorted(workers)]
+
+
+def command_in_pod() -> int:
+    """Return the command's pid, or 0. Of a pod's containers, only its own mounts OUT."""
+    pids = (
+        int(path.name)
+        for path in procfs.processes()
+        if f" {DIRECTORY}/{OUT} " in procfs.read(path / "mountinfo")
+    )
+    return min(pids, default=0)
 
 
 def send(processes: Iterable[Process], number: signal.Signals) -> None:

@@ -22,12 +22,17 @@ def find(cell: Cell) -> list[Path]:
     return sorted({path, *map(Path, filter(None, files))})
 
 
+def relative_path(cell: Cell, path: Path) -> Path:
+    """Return where one of those files goes, within the cell's copy of them."""
+    return path.relative_to(Path(cell.adapter).parent)
+
+
 def archive(cell: Cell) -> bytes:
     """Return those files as a tar archive, to unpack in the cell's directory."""
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w") as tar:
         for path in find(cell):
-            name = adapters.COPY_DIRECTORY / path.relative_to(Path(cell.adapter).parent)
+            name = adapters.COPY_DIRECTORY / relative_path(cell, path)
             entry, data = tarfile.TarInfo(str(name)), path.read_bytes()
             entry.size = len(data)
             tar.addfile(entry, io.BytesIO(data))

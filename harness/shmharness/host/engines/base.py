@@ -1,7 +1,9 @@
 """The interface between the runner and an engine."""
 
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -21,6 +23,20 @@ class UnmetConditionsError(Exception):
     """The engine cannot provide what a cell asks for, so the cell's verdict is `not-run`."""
 
 
+@dataclass(frozen=True)
+class EngineOptions:
+    """The user's choice of an engine. The first six fields are the flags of the same names."""
+
+    engine: str | None = None
+    image: str | None = None  # whose Python the harness's own code runs on
+    context: str | None = None
+    namespace: str | None = None
+    pod_template: Path | None = None
+    start_timeout: float | None = None
+    command_image: str | None = None  # that of the user's command, which may have shmharness too
+    cancelled: threading.Event = field(default_factory=threading.Event)  # ends an engine's waits
+
+
 class Exit(NamedTuple):
     """The main container's exit code, and whether a process in it was OOM-killed."""
 
@@ -38,6 +54,7 @@ class Launch(Protocol):
     started: float  # when the main container started, on the monotonic clock
     memory: MemoryWatch  # follows the main container
     is_watched: bool  # whether a command's /dev/shm is sampled
+    node: str | None  # the machine, if the engine has several
 
     def poll(self) -> Exit | None:
         """Return the main container's exit, or None while it runs."""
@@ -47,6 +64,9 @@ class Launch(Protocol):
 
         It ends with the main container at the latest.
         """
+
+    def post_note(self, name: str) -> None:
+        """Create an empty file of `monitor_files` in the cell's directory, for its monitor."""
 
     def terminate(self) -> None:
         """Send a user's command the signal that `docker stop` would send first."""
@@ -65,6 +85,8 @@ class Engine(Protocol):
     """Starts the containers of cells. Several threads may call it at once."""
 
     name: str  # the value of --engine
+    platform: str  # the one that fixes are written for
+    replay_options: list[str]  # without these flags, `replay` does not use this engine
     note: str  # its version and other details, for the reports
     image: str | None  # the image whose Python the cells run, or None for this machine's
     capabilities: Capabilities  # the programs, packages and CPUs that cells can use

@@ -20,7 +20,7 @@ from pathlib import Path
 from shmharness.container.faults.registry import FAULTS
 from shmharness.diagnose.doctor import procfs
 from shmharness.host.engines import mounts
-from shmharness.host.engines.base import Exit, UnmetConditionsError, wait_for_watcher
+from shmharness.host.engines.base import EngineOptions, Exit, UnmetConditionsError, wait_for_watcher
 from shmharness.host.engines.log_file import copy_head_and_tail
 from shmharness.host.engines.memory_watch import MemoryWatch
 from shmharness.model import monitor_files
@@ -53,6 +53,7 @@ class NamespaceLaunch:
         self.started = time.monotonic()
         self.memory = MemoryWatch()  # never started: the cell has no cgroup of its own
         self.is_watched = job.cell.conditions.ipc != "none"
+        self.node: str | None = None
 
     def poll(self) -> Exit | None:
         """Return the exit of the `unshare` process, or None while it runs."""
@@ -74,9 +75,13 @@ class NamespaceLaunch:
         with _logged_process(command, self._job, log) as process:
             return process.wait()
 
+    def post_note(self, name: str) -> None:
+        """Create the note in the directory, which the monitor shares."""
+        (self._directory / name).touch()
+
     def terminate(self) -> None:
         """Have the monitor, which is the command's parent, send it SIGTERM."""
-        (self._directory / monitor_files.TERMINATE).touch()
+        self.post_note(monitor_files.TERMINATE)
 
     def stop(self) -> None:
         """Do nothing: the watcher is the command's parent, and kills it."""
@@ -91,11 +96,12 @@ class NamespaceLaunch:
 class NamespaceEngine:
     """Implements `base.Engine`. Raises CannotRunError if this user cannot create namespaces."""
 
-    name = "namespaces"
+    name, platform = "namespaces", "docker"
     image: str | None = None
 
     def __init__(self, note: str) -> None:
         self.note = note
+        self.replay_options: list[str] = []
         self.capabilities = detect(mounts.SEARCH_PATH)
         self._unshare = _working_unshare()
 
@@ -105,7 +111,7 @@ class NamespaceEngine:
         supported = {"environment", "working_dir"} if cell.runs_command else set()
         needs = {
             "a second container": conditions.share or conditions.ipc == "container",
-            "a cgroup limit": conditions.memory or conditions.cpus,
+            "a cgroup limit": conditions.memory_limit or conditions.cpus,
             "a network": conditions.network,
             "another user": conditions.user,
             "a read-only root": conditions.read_only,
@@ -191,9 +197,9 @@ def _logged_process(command: list[str], job: Job, log: Path) -> Iterator[subproc
         output.close()
 
 
-def open_engine(image: str | None) -> contextlib.AbstractContextManager[NamespaceEngine]:
+def open_engine(options: EngineOptions) -> contextlib.AbstractContextManager[NamespaceEngine]:
     """Return the engine. Raises CannotRunError with an image, or if namespaces are forbidden."""
-    if image:
+    if options.image:
         raise CannotRunError("--image needs Docker, so it cannot go with --engine namespaces")
     return contextlib.nullcontext(NamespaceEngine("not Docker, as asked"))
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from shmharness.host import engines
 from shmharness.host.engines import scratch
-from shmharness.host.engines.base import Engine
+from shmharness.host.engines.base import Engine, EngineOptions
 from shmharness.host.engines.docker.daemon import (
     EngineUnreachableError,
     NoDockerError,
@@ -19,8 +19,8 @@ from shmharness.host.engines.docker.daemon import (
 from shmharness.host.engines.namespaces import NamespaceEngine
 from shmharness.util.errors import CannotRunError
 
-# It takes the value of --image, and raises CannotRunError if the engine is not available.
-Opener = Callable[[str | None], contextlib.AbstractContextManager[Engine]]
+# It raises CannotRunError if the engine is not available.
+Opener = Callable[[EngineOptions], contextlib.AbstractContextManager[Engine]]
 
 _HOW_TO_GET_DOCKER = (
     "To get Docker, install it (`apt-get install docker.io`, or ci/install-docker in a checkout), "
@@ -39,12 +39,13 @@ def find_engines() -> dict[str, Opener]:
 
 
 @contextlib.contextmanager
-def choose_engine(name: str | None, image: str | None) -> Iterator[Engine]:
-    """Yield the engine with this name, after cleaning up what killed runs have left behind.
+def choose_engine(options: EngineOptions) -> Iterator[Engine]:
+    """Yield the engine that the options name, after cleaning up what killed runs have left behind.
 
     With no name, it uses Docker, and falls back to namespaces only if the machine has no Docker at
-    all. `image` is the value of `--image`. Raises CannotRunError if the engine is not available.
+    all. Raises CannotRunError if the engine is not available.
     """
+    name, image = options.engine, options.image
     for directory in scratch.abandoned():
         stop_processes_in(directory)
         scratch.remove(directory)
@@ -52,7 +53,7 @@ def choose_engine(name: str | None, image: str | None) -> Iterator[Engine]:
         raise CannotRunError(f"this release has no engine {name!r}; choose one with --engine")
     with contextlib.ExitStack() as cleanup:
         try:
-            engine = cleanup.enter_context(opener(image))
+            engine = cleanup.enter_context(opener(options))
         except NoDockerError as no_docker:
             why = f"{no_docker}. {_HOW_TO_GET_DOCKER}"
             engine = _without_docker(why, may_fall_back=not (name or image))

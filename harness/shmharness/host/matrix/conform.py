@@ -15,7 +15,9 @@ _MAX_FAULT_SHM_SIZE = 1 << 30  # `shm-fill` takes that much memory
 _FAULT_SECONDS = 900
 
 
-def conform_cells(adapter: str, sizes: list[str], modes: list[str]) -> list[Cell]:
+def conform_cells(
+    adapter: str, sizes: list[str], modes: list[str], *, in_pods: bool = False
+) -> list[Cell]:
     """Return the cells for an adapter. Raises CannotRunError for an invalid argument."""
     parsed = {check(Settings, {"shm_size": size}, CONFORM).shm_size or 0 for size in sizes}
     # The largest comes first, where an error cannot be put down to a lack of space.
@@ -24,6 +26,8 @@ def conform_cells(adapter: str, sizes: list[str], modes: list[str]) -> list[Cell
     pair = {"share": "ipc+tcp"}
     if adapter == OURS:
         common["expect"], pair["share"] = "shm-memfd", "folder"
+    pod = {"share": "pod"}
+    pair = pod if in_pods else pair
 
     groups: list[dict[str, Any]] = []
     for mode in dict.fromkeys(check(Settings, {"ipc": mode}, CONFORM).ipc for mode in modes):
@@ -40,6 +44,7 @@ def conform_cells(adapter: str, sizes: list[str], modes: list[str]) -> list[Cell
     conditions = [
         plain,
         plain | pair,
+        plain | pod,
         plain | {"one_cpu": True},
         plain | {"memory": "96m"},
         {"ipc": "container", "donor_shm_size": plain["shm_size"]},

@@ -61,16 +61,16 @@ def _condition_conflict(cell: Cell) -> str | None:
     if conditions.shm == "read-only" and conditions.mounts_own_shm:
         return 'the mount on /dev/shm in the docker options would undo shm = "read-only"'
     if conditions.shm == "read-only" and (
-        conditions.ipc not in ("private", "shareable") or conditions.share == "ipc+tcp"
+        conditions.ipc not in ("private", "shareable") or conditions.shares_ipc
     ):
         return 'shm = "read-only" needs a /dev/shm that is not shared with another container'
-    if conditions.share == "ipc+tcp" and conditions.ipc in ("private", "none"):
-        return f'share = "ipc+tcp" cannot go with ipc = "{conditions.ipc}"'
-    if conditions.share not in (None, "ipc+tcp") and conditions.ipc in ("host", "container"):
+    if conditions.shares_ipc and conditions.ipc in ("private", "none"):
+        return f'share = "{conditions.share}" cannot go with ipc = "{conditions.ipc}"'
+    if conditions.share and not conditions.shares_ipc and conditions.ipc in ("host", "container"):
         return f'with ipc = "{conditions.ipc}" the pair would share ipc too; use share = "ipc+tcp"'
     has_folder = conditions.share == "folder"
     has_route = (has_folder or cell.adapter != OURS) if cell.address == "unix" else not has_folder
-    if conditions.share and not has_route:
+    if conditions.share not in (None, "pod") and not has_route:
         return f'share = "{conditions.share}" leaves no way to a {cell.address} address'
     if cell.fault and cell.expect == "none" and not cell.runs_command:
         return 'a fault needs a pipe, so it cannot go with expect = "none"'

@@ -171,7 +171,7 @@ def _make_cell(name: str, settings: Settings, where: str) -> Cell:
             raise CannotRunError(f"{where}: Docker takes only UTF-8, and {key} is not") from None
     values["share"] = None if settings.share == "none" else settings.share
     conditions = Conditions(**{f.name: values[f.name] for f in dataclasses.fields(Conditions)})
-    if conditions.share == "ipc+tcp" and "ipc" not in settings.model_fields_set:
+    if conditions.shares_ipc and "ipc" not in settings.model_fields_set:
         conditions = dataclasses.replace(conditions, ipc="shareable")
     expect = settings.expect or (None if settings.transport == "auto" else settings.transport)
     if settings.command or settings.peer or settings.image:

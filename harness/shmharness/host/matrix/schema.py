@@ -22,6 +22,7 @@ from shmharness.util.errors import CannotRunError
 from shmharness.util.sizes import amount, parse_size
 
 FORMAT = 1
+_MIN_POD_MEMORY = 128 << 20  # the requests of a pod's containers have to fit
 
 
 def parse_pages(value: object) -> int | None:
@@ -179,6 +180,7 @@ class Settings(_Table):
     read_only: bool = False
     drop_capabilities: bool = False
     memory: Annotated[Size, AfterValidator(_memory)] | None = None
+    pod_memory: Annotated[Size, Field(ge=_MIN_POD_MEMORY)] | None = None
     cpus: Annotated[float, Field(ge=0.01, le=100_000)] | None = None
     one_cpu: bool = False
     share: Literal[Share, "none"] = "none"

@@ -23,7 +23,7 @@ NARROW_HEADINGS = ("Cell", "Transport", "Verdict", "Evidence")
 COMMAND_HEADINGS = ("Cell", "/dev/shm", "Peak", "Outcome", "Verdict", "Evidence")
 PART_HEADINGS = ("Part", "Shard", "Python", "Verdict", "Evidence")
 
-_SIZES = ("shm_size", "donor_shm_size", "memory")
+_SIZES = ("shm_size", "donor_shm_size", "memory", "pod_memory")
 
 
 def describe_conditions(conditions: Conditions) -> str:
@@ -191,6 +191,7 @@ def replay_command(out: Path, cell: CellResult) -> str:
     """Return the command that replays the cell, with a comment naming the variables it needs."""
     # Whole paths, because tox runs in another directory and with another PATH than the user's.
     words = [sys.executable, "-Pm", "shmharness", "replay", str(out.absolute()), cell.id]
+    words += cell.worst.replay_options
     may_rebuild = build.find_clone() and not (cell.spec.image or cell.worst.image)
     line = shell_line([*words, "--rebuild"] if may_rebuild else words)
     names = " ".join(cell.spec.pass_env).split()  # no line break may end the comment

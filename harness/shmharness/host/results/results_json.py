@@ -45,6 +45,8 @@ class Run:
     commands: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # from the engine
     image: str | None = None  # the value of `matrix --image`
+    node: str | None = None  # where a cluster ran it
+    replay_options: list[str] = field(default_factory=list)  # that choose that cluster
 
 
 class _Model(pydantic.BaseModel):

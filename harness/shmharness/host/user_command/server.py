@@ -7,6 +7,7 @@ from typing import Literal
 
 from shmharness.host.engines.base import Exit, Launch, LaunchError
 from shmharness.model.cell import Cell
+from shmharness.util.errors import CannotRunError
 from shmharness.util.polling import wait_until
 
 # Which part of a cell was running. Its output is in STAGE.log.
@@ -29,10 +30,17 @@ class Driver(threading.Thread):
         self._launch, self._cell, self._directory = launch, cell, directory
         self.stage: Stage = "ready" if cell.ready else "drive"
         self.status: int | None = None
+        self._error: Exception | None = None
         self.abandoned = threading.Event()
 
     def run(self) -> None:
         """Run the lines."""
+        try:
+            self._run_lines()
+        except (LaunchError, CannotRunError) as error:
+            self._error = error
+
+    def _run_lines(self) -> None:
         status = 0
         while self._cell.ready and (status := self._execute(self._cell.ready)):
             if status in CANNOT_START or self.abandoned.wait(_RETRY_SECONDS):
@@ -49,7 +57,7 @@ class Driver(threading.Thread):
         """Stop the server in good order. Return whose exit is the cell's, and that exit."""
         launch = self._launch
         if self.status is None:
-            raise LaunchError(f"the engine failed while it ran --{self.stage}")
+            raise LaunchError(f"the engine failed while it ran --{self.stage}: {self._error}")
         if self.status:  # perhaps because the server died, which the engine notices a little later
             wait_until(launch.poll, _EXIT_SECONDS)
         if early := launch.poll():

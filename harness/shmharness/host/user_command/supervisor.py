@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.05
 _REPORT_SECONDS = 20
 _READ_BYTES = 16 << 20
 _USE, _FAULT = pydantic.TypeAdapter(ShmUse), pydantic.TypeAdapter(FaultRecord)
-_KINDS = pydantic.TypeAdapter(dict[str, int])
+_KINDS, _FACTS = pydantic.TypeAdapter(dict[str, int]), pydantic.TypeAdapter(ObservedContainer)
 
 
 @dataclass
@@ -43,6 +43,8 @@ class Observation:
     shared_memory: int | None = None
     peaks_by_kind: dict[str, int] = field(default_factory=dict)
     bytes_before_fault: int | None = None  # the length of its output when the fault was triggered
+    is_verified: bool = True  # whether its conditions were checked from inside
+    platform: str = "docker"  # the one to write fixes for
 
 
 class _FaultTrigger:
@@ -80,7 +82,7 @@ def supervise(
     """
     cell, log = job.cell, directory / f"{MAIN}.log"
     container = _verify_container(job, directory)
-    observed, trigger = Observation(), _FaultTrigger(cell, log)
+    observed, trigger = Observation(is_verified=bool(container)), _FaultTrigger(cell, log)
     deadline = launch.started + cell.timeout
     with _driving(launch, cell, directory) as driver:
         while (exit_ := launch.poll()) is None and time.monotonic() < deadline:
@@ -92,7 +94,7 @@ def supervise(
             is_pending = cell.fault and observed.bytes_before_fault is None
             if is_pending and observed.stage != "ready" and trigger.is_due():
                 observed.bytes_before_fault = log.stat().st_size
-                (directory / monitor_files.INJECT).touch()
+                launch.post_note(monitor_files.INJECT)
             launch.serve_request()
             on_progress(_describe_progress(cell, observed.stage, directory))
             if cancelled.wait(_POLL_SECONDS):
@@ -105,9 +107,9 @@ def supervise(
     launch.stop()
     observed.oom_killed = bool((last := launch.poll()) and last.oom_killed)
     # The host counts all memory of gVisor's processes as shared, so their own use is unknown.
-    if not container.is_gvisor:
+    if container and not container.is_gvisor:
         observed.own_memory, observed.shared_memory = launch.memory.peak, launch.memory.shared_peak
-    (directory / monitor_files.STOP).touch()
+    launch.post_note(monitor_files.STOP)
     if launch.is_watched:
         wait_until((directory / monitor_files.USAGE).exists, _REPORT_SECONDS)
     # The watcher uses the wall clock, because a sandbox has its own monotonic clock.
@@ -144,10 +146,9 @@ def _describe_progress(cell: Cell, stage: Stage, directory: Path) -> str:
     return ", ".join(words) or "its peak is not measured"
 
 
-def _verify_container(job: Job, directory: Path) -> ObservedContainer:
-    container = pydantic.TypeAdapter(ObservedContainer).validate_json(
-        (directory / monitor_files.FACTS).read_bytes()
-    )
+def _verify_container(job: Job, directory: Path) -> ObservedContainer | None:
+    if not (container := _read(directory / monitor_files.FACTS, _FACTS)):
+        return None
     if container.is_gvisor and (reason := unsupported_under_gvisor(job.cell)):
         raise UnmetConditionsError(reason)
     if unmet := mismatches(dataclasses.replace(job, cell=probe_cell(job.cell)), [container]):

@@ -34,6 +34,10 @@ _NOT_STARTED = re.compile(r"not found|no such file|permission denied|^cannot sta
 # More than a command is likely to fill between two samples.
 _CLEARLY_FREE_BYTES = 16 << 20
 _NEGLIGIBLE_BYTES = 1 << 20
+_NOT_WATCHED = (
+    "it exited with 0, but was not watched, so its conditions, peak and leaks are not known; "
+    "name an image that has shmharness in --watcher-image"
+)
 
 
 def evaluate(cell: Cell, observed: Observation, directory: Path) -> Outcome:
@@ -43,7 +47,7 @@ def evaluate(cell: Cell, observed: Observation, directory: Path) -> Outcome:
     and had its fault injected. If any of that could not be checked, the verdict is `unknown`.
     """
     cases, unchecked = junit_files.read(directory / OUT)
-    if why := _why_unmeasured(cell, observed.use):
+    if why := _why_unmeasured(cell, observed.use) if observed.is_verified else _NOT_WATCHED:
         unchecked.insert(0, Problem("not-measured", why))
     # Other programs use the host's /dev/shm too, so keep only its size and free space.
     if observed.use and cell.conditions.ipc == "host":
@@ -52,7 +56,7 @@ def evaluate(cell: Cell, observed: Observation, directory: Path) -> Outcome:
     logs = [directory / f"{name}.log" for name in dict.fromkeys([MAIN, observed.stage])]
     logs = list(filter(Path.exists, logs))
     tail = "\n".join(map(_tail, logs))
-    situation = _facts_at_peak(cell, observed.use).situation()
+    situation = _facts_at_peak(cell, observed).situation()
     logged = [finding for log in logs for finding in _log_findings(log, situation)]
     failed_tests = junit_files.failures(cases)
     ending = _classify(observed, tail, has_failed=bool(failed_tests) or _quit_early(cell, observed))
@@ -190,10 +194,10 @@ def _describe_leak(use: ShmUse) -> str:
     return f"it left {what} in shared memory: {names}"
 
 
-def _facts_at_peak(cell: Cell, use: ShmUse | None) -> Facts:
-    conditions = cell.conditions
+def _facts_at_peak(cell: Cell, observed: Observation) -> Facts:
+    conditions, use = cell.conditions, observed.use
     facts = Facts(asked_shm_size=conditions.shm_size, cpu_quota=conditions.cpus)
-    facts.platform = "docker"
+    facts.platform = observed.platform
     facts.has_shm = conditions.ipc != "none" or conditions.mounts_own_shm
     if conditions.ipc in ("host", "none", "container"):
         facts.shm_owner = f"--ipc {conditions.ipc}"
@@ -201,8 +205,8 @@ def _facts_at_peak(cell: Cell, use: ShmUse | None) -> Facts:
         facts.shm = Shm(None, read_only=True)
     elif use:
         facts.shm = Shm(use.size, use.least_free)
-    if conditions.memory:
-        facts.memory = Memory(conditions.memory)
+    if conditions.memory_limit:
+        facts.memory = Memory(conditions.memory_limit)
     for limit in conditions.docker.get("ulimits", ()):
         if limit["name"] == "nofile" and limit["soft"] >= 0:
             facts.open_files_limit = limit["soft"]
@@ -220,7 +224,7 @@ def _explain(
     *,
     killed: bool,
 ) -> list[Finding]:
-    facts = _facts_at_peak(cell, observed.use)
+    facts = _facts_at_peak(cell, observed)
     from_exit = list(
         explain_exit(
             facts,
@@ -259,11 +263,11 @@ def _explain(
 def _observed_findings(
     cell: Cell, observed: Observation, outcome: Outcome, *, killed: bool
 ) -> Iterator[Finding]:
-    limit, use = cell.conditions.memory, observed.use
+    limit, use = cell.conditions.memory_limit, observed.use
     if outcome.ending == "OOM-killed" and limit and use and use.peak_bytes > limit / 2:
         cause = "shm-memory-limit"
         evidence = f"/dev/shm took {amount(use.peak_bytes)} of a limit of {amount(limit)}"
-        fix = fix_for(cause, _facts_at_peak(cell, use).situation())
+        fix = fix_for(cause, _facts_at_peak(cell, observed).situation())
         yield Finding(cause, "certain", evidence, fix)
     if outcome.ending == "SIGBUS" and use and use.least_free > _CLEARLY_FREE_BYTES:
         cause = "other-mapping-sigbus"

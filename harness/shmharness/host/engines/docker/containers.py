@@ -9,8 +9,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tarfile
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -23,6 +21,7 @@ from docker.models.containers import Container
 
 from shmharness.host.engines.base import Exit, LaunchError, wait_for_watcher
 from shmharness.host.engines.docker.python.base import PythonSource
+from shmharness.host.engines.in_image import unpack
 from shmharness.host.engines.log_file import copy_head_and_tail
 from shmharness.host.engines.memory_watch import MemoryWatch
 from shmharness.model.cell import KILLER, MAIN, PROBE, WATCHER, Cell
@@ -50,6 +49,7 @@ class DockerLaunch:
         self.started = 0.0
         self.memory = MemoryWatch()
         self.is_watched = False
+        self.node: str | None = None
 
     def start(self, containers: dict[str, Container], *, streams_output: bool) -> None:
         """Start the containers in order. The killer starts in the background, with the command.
@@ -142,6 +142,10 @@ class DockerLaunch:
             log.write_text(str(error.explanation))
             return 1
 
+    def post_note(self, name: str) -> None:
+        """Create the note in the directory, which the monitor shares."""
+        (self._directory / name).touch()
+
     def terminate(self) -> None:
         """Send the stop signal of the cell or its image. The container's own is SIGKILL."""
         main = self._containers[MAIN]
@@ -198,19 +202,13 @@ def stop(container: Container) -> None:
 
 def copy_out(container: Container, source: str, directory: Path) -> None:
     """Copy a container's file, or all the files of the cell's directory, into `directory`."""
-    with tempfile.TemporaryFile() as archive:
-        archive.writelines(container.get_archive(source)[0])
-        archive.seek(0)
-        with tarfile.open(fileobj=archive) as tar:
-            for member in tar:
-                path = Path(source).parent / member.name
-                is_wanted = member.isfile() and (
-                    str(path) == source or str(path.parent) == DIRECTORY
-                )
-                if is_wanted and (content := tar.extractfile(member)):
-                    (directory / path.name).unlink(missing_ok=True)  # it may be another user's
-                    with (directory / path.name).open("xb") as copy:
-                        shutil.copyfileobj(content, copy)
+
+    def target_of(name: Path) -> Path | None:
+        path = Path(source).parent / name
+        is_wanted = str(path) == source or str(path.parent) == DIRECTORY
+        return directory / path.name if is_wanted else None
+
+    unpack(container.get_archive(source)[0], target_of)
 
 
 def fetch_cores(main: Container, directory: Path, core_pattern: str) -> None:

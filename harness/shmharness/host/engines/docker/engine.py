@@ -17,7 +17,7 @@ import docker
 from docker.models.containers import Container
 
 from shmharness.host.engines import adapter_files, scratch
-from shmharness.host.engines.base import LaunchError, UnmetConditionsError
+from shmharness.host.engines.base import EngineOptions, LaunchError, UnmetConditionsError
 from shmharness.host.engines.docker import daemon
 from shmharness.host.engines.docker.containers import DockerLaunch, fetch_cores
 from shmharness.host.engines.docker.python.base import PythonSource
@@ -54,7 +54,7 @@ _log = logging.getLogger("shmharness")
 class DockerEngine:
     """Implements `base.Engine` for Docker and Podman. Create it with `open_engine`."""
 
-    name = "docker"
+    name = platform = "docker"
 
     def __init__(
         self,
@@ -66,6 +66,7 @@ class DockerEngine:
     ) -> None:
         self._client, self._labels, self._python = client, labels, python
         self.image, self.capabilities = python.image, python.capabilities
+        self.replay_options: list[str] = []
         self._private_address = daemon.socket_address(client) if private else None
         self._warnings: dict[str | None, list[str]] = {}
         client.api.hooks["response"].append(self._record_warnings)
@@ -91,6 +92,8 @@ class DockerEngine:
 
     def why_unsupported(self, cell: Cell) -> str | None:
         """Return why the engine's cgroups, networks or Python rule the cell out, or None."""
+        if cell.conditions.pod_memory:
+            return "Docker has no pods, so pod_memory needs --engine kubernetes"
         if self._lacks_cgroups and (needed := _cgroup_requirements(cell)):
             return (
                 f"this engine has no cgroups, for {' and '.join(needed)}; "
@@ -256,12 +259,13 @@ def _save_log(container: Container, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def open_engine(image: str | None) -> Iterator[DockerEngine]:
+def open_engine(options: EngineOptions) -> Iterator[DockerEngine]:
     """Connect to Docker and yield the engine. On exit, remove whatever the run has left.
 
-    Cells use the Python of `image`, or with None, this machine's. Raises CannotRunError, or its
+    Cells use the Python of `options.image`, or else this machine's. Raises CannotRunError, or its
     subclass NoDockerError if the machine has no Docker.
     """
+    image = options.image
     with contextlib.ExitStack() as cleanup:
         client, private = cleanup.enter_context(daemon.connect(for_image=bool(image)))
         run = scratch.run_id(cleanup.enter_context(scratch.directory()))

@@ -160,9 +160,9 @@ def _condition_options(cell: Cell, cpus: list[int]) -> dict[str, Any]:
 
 
 def _peer_options(conditions: Conditions, main: str) -> dict[str, Any]:
-    if conditions.share == "network":
-        inherited = dict.fromkeys(("sysctls", "hostname", "extra_hosts"))
-        return {"network_mode": main, **inherited}
-    if conditions.share == "ipc+tcp" and conditions.ipc == "shareable":
-        return {"ipc_mode": main, "shm_size": None}
-    return {}
+    options: dict[str, Any] = {}
+    if conditions.share in ("network", "pod"):
+        options |= {"network_mode": main, **dict.fromkeys(("sysctls", "hostname", "extra_hosts"))}
+    if conditions.shares_ipc and conditions.ipc == "shareable":
+        options |= {"ipc_mode": main, "shm_size": None}
+    return options

@@ -4,38 +4,28 @@ Nothing is bind-mounted, so the engine may be on another machine.
 """
 
 import contextlib
-import importlib.metadata
-import json
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import docker
-import pydantic
 from docker.models.containers import Container
 
+from shmharness.host.engines import in_image
 from shmharness.host.engines.base import LaunchError
 from shmharness.host.engines.docker.containers import copy_out, stop
 from shmharness.host.engines.docker.reproduce import (
     DIRECTORY_PLACEHOLDER,
     run_command_with_directory,
 )
-from shmharness.model import capabilities, engine_requests
+from shmharness.model import capabilities
 from shmharness.model.cell import Cell
 from shmharness.model.engine_requests import Reply, Request
 from shmharness.model.job import DIRECTORY
 from shmharness.util.errors import CannotRunError
-from shmharness.util.text import as_text
 
-_PYTHON = "python3"
-_HOW_TO_BUILD = "docker build -f docker/Dockerfile -t IMAGE . in a checkout"
 _HELPER_SECONDS = 60
-# Prints the version first, in a way that works in every release, so a mismatch can be reported.
-_DETECT_CAPABILITIES = f"""\
-import importlib.metadata, runpy
-print(importlib.metadata.version("shmtransport"), flush=True)
-runpy.run_module("{capabilities.__name__}", run_name="__main__")
-"""
 
 
 class ImagePython:
@@ -51,9 +41,9 @@ class ImagePython:
             self.notes = [f"image {image}", client.images.get(image).short_id]
         except docker.errors.ImageNotFound:
             raise CannotRunError(
-                f"this engine has no image {image!r}; pull it, or build it: {_HOW_TO_BUILD}"
+                f"this engine has no image {image!r}; pull it, or build it: {in_image.HOW_TO_BUILD}"
             ) from None
-        self.options: dict[str, Any] = {"image": image, "entrypoint": [_PYTHON]}
+        self.options: dict[str, Any] = {"image": image, "entrypoint": [in_image.PYTHON]}
         self.capabilities = self._detect_capabilities()
         self.image_commands: list[str] = []
         self.directory_commands = [
@@ -82,23 +72,13 @@ class ImagePython:
             if not code:
                 return printed, None
             errors = container.logs(stdout=False).decode(errors="replace").strip()
-            return printed, errors.rpartition("\n")[2] or f"{_PYTHON} exited with {code}"
+            return printed, errors.rpartition("\n")[2] or f"{in_image.PYTHON} exited with {code}"
         finally:
             container.remove(force=True, v=True)
 
     def _detect_capabilities(self) -> capabilities.Capabilities:
-        wanted = importlib.metadata.version("shmtransport")
-        printed, failure = self._run_helper(
-            self._helper_options(_DETECT_CAPABILITIES, ipc_mode="host")
-        )
-        if printed and printed[0] != wanted:
-            problem = f"has shmharness {printed[0]}"
-        elif failure or not printed:
-            problem = f"has no {_PYTHON} that can run shmharness ({failure or 'it said nothing'})"
-        else:
-            return pydantic.TypeAdapter(capabilities.Capabilities).validate_json(printed[-1])
-        advice = f"Cells need version {wanted}, as here: {_HOW_TO_BUILD}"
-        raise CannotRunError(as_text(f"the image {self.image!r} {problem}. {advice}"))
+        options = self._helper_options(in_image.DETECT_CAPABILITIES, ipc_mode="host")
+        return in_image.read_capabilities(str(self.image), *self._run_helper(options))
 
     def why_unsupported(self, cell: Cell) -> str | None:
         """Reject a user's command, whose watcher needs this machine's Python."""
@@ -119,12 +99,11 @@ class ImagePython:
 
     def take_request(self, main: Container, directory: Path) -> Request | None:
         """Fetch the pending request from the volume, through the main container."""
-        printed = _relay(main)
-        return Request(**json.loads(printed)) if printed else None
+        return in_image.take_request(functools.partial(_execute, main))
 
     def send_reply(self, main: Container, directory: Path, reply: Reply) -> None:
         """Write the reply into the volume, through the main container."""
-        _relay(main, engine_requests.to_json(reply))
+        in_image.send_reply(functools.partial(_execute, main), reply)
 
     def collect(self, main: Container, directory: Path) -> None:
         """Stop the main container, and copy the volume's top-level files into `directory`."""
@@ -132,14 +111,8 @@ class ImagePython:
         copy_out(main, DIRECTORY, directory)
 
 
-def _relay(main: Container, *reply: str) -> bytes:
-    """Take the pending request, or send a reply, with `docker exec`.
-
-    The container may exit at any moment. A request that is lost then counts as a fault that did not
-    fire.
-    """
+def _execute(main: Container, command: list[str]) -> bytes:
     with contextlib.suppress(docker.errors.APIError):
-        command = [_PYTHON, "-m", engine_requests.__name__, DIRECTORY, *reply]
         code, printed = main.exec_run(command, stderr=False)
         if code == 0 and isinstance(printed, bytes):
             return printed
