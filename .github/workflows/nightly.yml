@@ -48,7 +48,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
-      - if: startsWith(matrix.job, 'platforms-')
+      - if: startsWith(matrix.job, 'platforms-') || startsWith(matrix.job, 'kubernetes-') || startsWith(matrix.job, 'cluster-')
         uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none

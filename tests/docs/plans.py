@@ -13,6 +13,7 @@ from support import ROOT
 
 _CLAIMS = tomllib.loads(Path(__file__).with_name("claims.toml").read_text())
 _NEEDS_RANKS = re.compile(r"init_process_group|init_rpc")
+_NEEDS_CLUSTER = re.compile(r"\b(kubectl|helm) |--engine[ =]kubernetes|--pod\b")
 
 
 class UnclaimedError(Exception):
@@ -40,8 +41,11 @@ class Plan:
     whole_output: str | None = None
 
     @property
-    def is_long(self):
-        return any(step.long for step in self.steps)
+    def tier(self):
+        """Which tests run it. No claim decides on the cluster, lest one reach the user's own."""
+        if any(_NEEDS_CLUSTER.search(step.command) for step in self.steps if not step.run_by):
+            return "cluster"
+        return "long" if any(step.long for step in self.steps) else "quick"
 
 
 def plan_for(example):
@@ -55,16 +59,16 @@ def plan_for(example):
     return plan
 
 
-def examples_to_run(*, long):
+def examples_to_run(tier):
     """One that is unclaimed is among the quick ones, to fail there."""
 
-    def is_long(example):
+    def tier_of(example):
         try:
-            return plan_for(example).is_long
+            return plan_for(example).tier
         except UnclaimedError:
-            return False
+            return "quick"
 
-    return [example for example in EXAMPLES if is_long(example) == long]
+    return [example for example in EXAMPLES if tier_of(example) == tier]
 
 
 def _is_run_by_the_image_tier(example):

@@ -12,13 +12,16 @@ from support import ROOT
 _FILES = Path(__file__).with_name("files")
 
 
-def carry_out(plan, directory, programs, request):
-    """`programs` is the bin directory of the Python environment that the reader has activated."""
+def carry_out(plan, directory, programs, request, variables=os.environ, before=()):
+    """`programs` is the bin directory of the Python environment that the reader has activated.
+
+    Each command runs with these `variables`, under the command `before`.
+    """
     shutil.copytree(_FILES, directory, dirs_exist_ok=True)
     for name, text in plan.files.items():
         (directory / name).write_text(text)
-    environment = os.environ | {
-        "PATH": f"{directory}/bin:{programs}:{os.environ['PATH']}",
+    environment = variables | {
+        "PATH": f"{programs}:{variables['PATH']}",
         "COLUMNS": "200",
         "GITHUB_STEP_SUMMARY": "/dev/stdout",
         "GLOO_SOCKET_IFNAME": "lo",
@@ -30,7 +33,7 @@ def carry_out(plan, directory, programs, request):
         environment |= request.getfixturevalue("containers")
 
     def run(command, status=0):
-        shell = ["bash", "-e", "-o", "pipefail", "-c", command]
+        shell = [*before, "bash", "-e", "-o", "pipefail", "-c", command]
         done = subprocess.run(
             shell,
             cwd=directory,

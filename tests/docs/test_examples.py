@@ -10,7 +10,7 @@ from docs.running import carry_out
 PROGRAMS = Path(sys.executable).parent
 
 
-@pytest.mark.parametrize("example", examples_to_run(long=False), ids=str)
+@pytest.mark.parametrize("example", examples_to_run("quick"), ids=str)
 def test_example(example, tmp_path, request):
     carry_out(plan_for(example), tmp_path, PROGRAMS, request)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 import click
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from shmharness.diagnose.findings import Confidence
 
 _ENGINE_TIMEOUT_SECONDS = 10
+_POD = re.compile(r"([a-z0-9-]+/)?[a-z0-9][a-z0-9.-]*")
 
 
 @click.command()
@@ -22,8 +24,15 @@ _ENGINE_TIMEOUT_SECONDS = 10
     "names",
     metavar="NAME",
     multiple=True,
-    help="Inspect this container from the host, even if it has exited. May be given twice.",
+    help="Inspect this container from the host, even if it has exited. May be given twice. "
+    "With --pod, it is a container of that pod.",
 )
+@click.option(
+    "--pod",
+    metavar="[NAMESPACE/]NAME",
+    help="Inspect this pod through the Kubernetes API, even if it has crashed.",
+)
+@options.context
 @click.argument("other", metavar="[OTHER]", required=False)
 @click.option(
     "--need",
@@ -43,13 +52,15 @@ def doctor(
     *,
     names: tuple[str, ...],
     other: str | None,
+    pod: str | None,
+    context: str | None,
     need: int | None,
     script: bool,
     platform: str | None,
     fail_on: Confidence,
     as_json: bool,
 ) -> int:
-    """Diagnose shared memory here, or in a container.
+    """Diagnose shared memory here, in a container or in a pod.
 
     With two containers, as in --container NAME OTHER, it says whether they can share memory.
     """
@@ -58,12 +69,17 @@ def doctor(
     names += () if other is None else (other,)
     if len(names) > 2 or "" in names:
         raise click.UsageError("--container takes the name of one container, or of two")
+    if pod is not None and (names[1:] or not _POD.fullmatch(pod)):
+        raise click.UsageError("--pod takes NAME or NAMESPACE/NAME, and at most one --container")
+    if context and not pod:
+        raise click.UsageError("--context needs --pod")
     if script:
         from shmharness.diagnose.doctor.standalone import build_script
 
         source = click.get_current_context().get_parameter_source("fail_on")
         if (
             names
+            or pod
             or need is not None
             or platform
             or as_json
@@ -74,6 +90,13 @@ def doctor(
             )
         click.echo(build_script(), nl=False)
         return 0
+    if pod:
+        from shmharness.diagnose.cluster import Cluster
+        from shmharness.diagnose.doctor.from_pod import PodInspection
+
+        namespace, _, name = pod.rpartition("/")
+        inspection = PodInspection(Cluster(context, namespace), name, names[0] if names else None)
+        return inspection.diagnose(need, platform).report(fail_on, as_json=as_json)
     if not names:
         from shmharness.diagnose.doctor.local import diagnose_local
 

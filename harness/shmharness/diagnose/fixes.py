@@ -237,7 +237,7 @@ def _shm_to_hold(cause: str, situation: Situation) -> int:
         return 0  # shared memory had no large part in it
     size = 0 if situation.shm_owner else situation.shm_size or 0
     if _follows_limit(situation):
-        size = 2 * limit if (used or 0) > limit / 2 else limit
+        size = 2 * limit if used is None or used > limit / 2 else limit
     size = situation.need or max(size, 2 * (situation.allocation or 0))
     return size and in_whole_units(size)
 

@@ -21,7 +21,7 @@ def installed(tmp_path_factory):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("example", examples_to_run(long=True), ids=str)
+@pytest.mark.parametrize("example", examples_to_run("long"), ids=str)
 def test_example(example, installed, tmp_path, request):
     clone, venv = installed
     shutil.copytree(clone, tmp_path, dirs_exist_ok=True)

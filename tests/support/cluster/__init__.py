@@ -60,7 +60,7 @@ class Cluster:
         pid = int((self.home / "pid").read_text())
         return ["nsenter", f"--net=/proc/{pid}/ns/net", *map(str, words)]
 
-    def run(self, *words, status=0, cwd=None, input="", **variables):
+    def run(self, *words, status=0, cwd=None, input="", **variables):  # noqa: A002
         done = subprocess.run(
             self.command(*words),
             env=self.environment | variables,
@@ -101,7 +101,7 @@ class Cluster:
 
     @contextlib.contextmanager
     def api_server_down(self):
-        """Kill the API server. After the block it starts again, and this waits until it is ready."""
+        """Kill the API server. After the block, wait until it is back."""
         pid = int((self.home / "pid").read_text())
         inside = ["nsenter", f"--pid=/proc/{pid}/ns/pid_for_children"]
         try:

@@ -1,6 +1,5 @@
 """What `tox -e kubernetes` and `tox -e kubernetes-up` run."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -13,7 +12,7 @@ from support.cluster import started
 def matrix(cluster, arguments):
     with cluster.namespace("privileged") as namespace:  # some cells need hostIPC
         ours = ["--engine", "kubernetes", "--image", cluster.image, "--namespace", namespace]
-        command = cluster.command(*SHMHARNESS, "matrix", *ours, *arguments)
+        command = cluster.command(*SHMHARNESS, "matrix", *ours, *arguments or ["kubernetes"])
         with subprocess.Popen(command, env=cluster.environment) as harness:
             # Ctrl-C reaches the harness too, and the cluster has to last until that has ended.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -22,11 +21,11 @@ def matrix(cluster, arguments):
 
 
 def stay_up(cluster, _):
-    print(f"export TEST_CLUSTER={cluster.home}")
-    print("kubectl is:", *cluster.command(cluster.home / "programs/bin/kubectl"), end=" ")
-    print("--kubeconfig", cluster.kubeconfig, flush=True)
-    with contextlib.suppress(KeyboardInterrupt):
-        signal.pause()
+    kubectl = cluster.command(
+        cluster.home / "programs/bin/kubectl", "--kubeconfig", cluster.kubeconfig
+    )
+    print(f"export TEST_CLUSTER={cluster.home}\nalias kubectl='{' '.join(kubectl)}'", flush=True)
+    signal.pause()
 
 
 os.environ["PATH"] += ":/usr/sbin"

@@ -73,6 +73,8 @@ failSwapOn: false
 makeIPTablesUtilChains: false
 oomScoreAdj: 0
 resolvConf: ""
+# Nothing answers there, but with no address every pod would get a warning.
+clusterDNS: [10.99.0.1]
 volumePluginDir: $PWD/plugins
 # A full disk must not cost the images, which cannot be pulled again.
 imageGCHighThresholdPercent: 100

@@ -10,8 +10,6 @@ from shmharness.diagnose.findings import CONFIDENCES, Confidence, Finding, best_
 from shmharness.diagnose.fixes import fix_for
 from shmharness.util.sizes import amount
 
-_RERUN_CHECK = "run it again, and meanwhile run `shmharness doctor --container NAME`"
-
 
 def explain_exit(
     facts: Facts, exit_code: int, *, oom_killed: bool, worker_sigbus: bool = False
@@ -24,6 +22,8 @@ def explain_exit(
     def finding(cause: str, confidence: Confidence, evidence: str, check: str | None) -> Finding:
         return Finding(cause, confidence, evidence, fix_for(cause, facts.situation()), check)
 
+    option = "--pod" if facts.platform == "kubernetes" else "--container"
+    rerun = f"run it again, and meanwhile run `shmharness doctor {option} NAME`"
     size = facts.shm.size if facts.shm else None
     limit = facts.memory.limit if facts.memory else None
     if oom_killed:
@@ -34,10 +34,10 @@ def explain_exit(
             has = f"may take {amount(size)}" if size else "is not the container's own"
             evidence += f"; /dev/shm {has}, and what is put in it counts against that limit"
             confidence: Confidence = "likely" if size and size >= limit else "possible"
-            yield finding("shm-memory-limit", confidence, evidence, _RERUN_CHECK)
+            yield finding("shm-memory-limit", confidence, evidence, rerun)
     elif exit_code == 128 + signal.SIGKILL:
         evidence = "it exited with 137, SIGKILL, though the engine reports no OOM kill"
-        check = "look for `Killed process` in dmesg; `docker kill` and a slow stop give 137 too"
+        check = "look for `Killed process` in dmesg; a kill and a slow stop give 137 too"
         yield finding("oom-kill", "possible", evidence, check)
     if (own_sigbus := exit_code == 128 + signal.SIGBUS) or worker_sigbus:
         evidence = "it exited with 135, SIGBUS" if own_sigbus else "a worker died of SIGBUS"
@@ -47,7 +47,7 @@ def explain_exit(
                 "shm-too-small",
                 "likely" if is_small else "possible",
                 evidence + (f", and its /dev/shm had {amount(size)}" if size else ""),
-                f"{_RERUN_CHECK}: does /dev/shm fill?",
+                f"{rerun}: does /dev/shm fill?",
             )
         check = "if /dev/shm stays far from full, look at the disks that hold mapped files"
         yield finding("other-mapping-sigbus", "possible", evidence, check)

@@ -69,9 +69,7 @@ def explain_history(facts: Facts, *, oom_killed: bool) -> list[Finding]:
     failures = [end for end in facts.exits if end.code != 0 and not end.was_stopped]
     if facts.restarts and failures and not by_cause:
         evidence = f"its restart policy has restarted it; the last run {_describe(failures[-1])}"
-        fix = (
-            "Read `docker logs --timestamps` up to that time. Run doctor soon after the next exit."
-        )
+        fix = "Read its log up to that time. Run doctor soon after the next exit."
         return [Finding("worker-hang-or-crash", "possible", evidence, fix)]
     return list(by_cause.values())
 
@@ -82,12 +80,12 @@ def _is_sigbus_loop(facts: Facts) -> bool:
     return max(len(facts.exits), facts.restarts) > 1 and ends == {(128 + signal.SIGBUS, False)}
 
 
-def summarise(facts: Facts) -> list[str]:
+def summarise(facts: Facts) -> list[tuple[str, str]]:
     """Return the rows for doctor's table: the number of restarts, and the latest exits."""
-    rows = [f"{'restarts':18}{facts.restarts}, by its restart policy"] if facts.restarts else []
+    rows = [("restarts", f"{facts.restarts}, by its restart policy")] if facts.restarts else []
     if earlier := len(facts.exits[:-_EXITS_SHOWN]):
-        rows.append(f"{'earlier runs':18}{earlier}, which --json lists")
-    return rows + [f"{'a run':18}{_describe(end)}" for end in facts.exits[-_EXITS_SHOWN:]]
+        rows.append(("earlier runs", f"{earlier}, which --json lists"))
+    return rows + [("a run", _describe(end)) for end in facts.exits[-_EXITS_SHOWN:]]
 
 
 def _describe(end: Exit) -> str:

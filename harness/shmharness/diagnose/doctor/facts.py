@@ -74,7 +74,7 @@ class Memory:
     used: int | None = None  # without the caches that the kernel can take back
     shared: int | None = None
     # A hidden parent's limit is visible, but the use of its other children is not.
-    owner: Literal["itself", "parent", "hidden parent"] = "itself"
+    owner: Literal["itself", "parent", "hidden parent", "pod"] = "itself"
     throttles: bool = False  # the limit is memory.high, which throttles and never kills
     charged_elsewhere: int = 0  # the part of `used` and of `shared` that no counter here shows
 

@@ -4,25 +4,21 @@ It asks the engine and reads /proc. It runs nothing in the container, so any ima
 """
 
 import contextlib
-import dataclasses
 import datetime
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, cast
+from typing import NamedTuple
 
 import docker
 
-from shmharness.diagnose import explain
 from shmharness.diagnose.doctor import docker_inspect, exits, probe, procfs
 from shmharness.diagnose.doctor.docker_inspect import Description
-from shmharness.diagnose.doctor.exit_cause import combine
 from shmharness.diagnose.doctor.facts import Facts
 from shmharness.diagnose.doctor.local import Diagnosis, make_diagnosis
-from shmharness.diagnose.doctor.rules import check
+from shmharness.diagnose.doctor.outside import all_findings
 from shmharness.diagnose.findings import Finding
 from shmharness.util.errors import CannotRunError
 
-_LOG_BYTES_IN_MEMORY = 32 << 20  # a longer log goes to a temporary file
 _START_SECONDS = 0.5  # a process can write before the engine notes that it has started
 
 
@@ -50,14 +46,9 @@ class InspectedContainer(NamedTuple):
         status = (
             f"exited with {state['ExitCode']}" if state["Status"] == "exited" else state["Status"]
         )
-        rows = [f"{'container':18}{self.name}, {status}", *exits.summarise(self.facts)]
-        found = make_diagnosis(self.facts, self.findings, self.transports_variable)
-        return Diagnosis(
-            found.findings,
-            "\n".join([*rows, found.summary]),
-            {"container": self.name, "status": status, **found.details},
-            found.is_complete,
-        )
+        rows = [("container", f"{self.name}, {status}"), *exits.summarise(self.facts)]
+        details = {"container": self.name, "status": status}
+        return make_diagnosis(self.facts, self.findings, self.transports_variable, rows, **details)
 
 
 def inspect_container(
@@ -88,17 +79,11 @@ def _inspect(
         _probe_from_proc(description, facts)
     else:
         facts.unchecked.append("what /dev/shm held: it is gone with the container's processes")
-    if need:
-        facts.require_known_limits()
     facts.platform = platform or facts.platform
-    settings, logged = check(facts, need), _explain_log(client, description, facts, need)
-    # After an exit, what merely might have gone wrong is noise.
-    if state["Status"] == "exited" and need is None:
-        settings = [finding for finding in settings if finding.confidence != "possible"]
     from_exit = exits.explain_history(facts, oom_killed=state["OOMKilled"])
-    return InspectedContainer(
-        description, donor, facts, combine(from_exit, settings, logged=logged)
-    )
+    log, has_exited = _log(client, description, facts), state["Status"] == "exited"
+    findings = all_findings(facts, need, log, from_exit, has_exited=has_exited)
+    return InspectedContainer(description, donor, facts, findings)
 
 
 def _probe_from_proc(description: Description, facts: Facts) -> None:
@@ -124,31 +109,17 @@ def _is_in_container(process: Path, identifier: str) -> bool:
     return any(identifier in text for text in (procfs.read(process / "cgroup"), *hostnames))
 
 
-def _explain_log(
-    client: docker.DockerClient, container: Description, facts: Facts, need: int | None
-) -> list[Finding]:
+def _log(client: docker.DockerClient, container: Description, facts: Facts) -> Iterator[bytes]:
     state, since = container["State"], None
     if state["Status"] == "created":
-        return []
+        return
     # Read only the current start's log, unless the container failed or is being restarted.
     if not state["ExitCode"] and not container.get("RestartCount"):
         since = datetime.datetime.fromisoformat(state["StartedAt"]).timestamp() - _START_SECONDS
     try:
-        with tempfile.SpooledTemporaryFile(_LOG_BYTES_IN_MEMORY) as log:
-            if container["Config"].get("Tty"):  # the SDK would stream this a byte at a time
-                log.write(client.api.logs(container["Id"], since=since))
-            else:
-                for part in client.api.logs(
-                    container["Id"], since=since, stream=True, follow=False
-                ):
-                    log.write(part)
-            log.seek(0)
-            found, notes = explain.explain_log(cast(BinaryIO, log), facts.situation(need))
+        if container["Config"].get("Tty"):  # the SDK would stream this a byte at a time
+            yield client.api.logs(container["Id"], since=since)
+        else:
+            yield from client.api.logs(container["Id"], since=since, stream=True, follow=False)
     except docker.errors.APIError as error:
-        found, notes = [], [error.explanation or str(error)]
-    for note in notes:
-        facts.mark_incomplete(f"its log: {note}")
-    return [
-        dataclasses.replace(finding, evidence=f"in its log: {finding.evidence}", line=None)
-        for finding in found
-    ]
+        facts.mark_incomplete(f"its log: {error.explanation or error}")

@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import json
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from shmharness.diagnose.doctor.facts import Facts
@@ -48,11 +49,20 @@ class Diagnosis(NamedTuple):
         return exit_status(self.findings, fail_on, is_complete=self.is_complete)
 
 
-def make_diagnosis(facts: Facts, findings: list[Finding], allowed: str) -> Diagnosis:
-    """Add the predicted transport and the summary. `allowed` is SHMTRANSPORT_TRANSPORTS there."""
+def make_diagnosis(
+    facts: Facts,
+    findings: list[Finding],
+    allowed: str,
+    rows: Sequence[tuple[str, str]] = (),
+    **details: Any,
+) -> Diagnosis:
+    """Add the predicted transport and the summary. `allowed` is SHMTRANSPORT_TRANSPORTS there.
+
+    The table starts with `rows`, and the JSON with `details`.
+    """
     transport = predict([facts], allowed_by(allowed))
-    details = {"transport": transport, "facts": dataclasses.asdict(facts)}
-    return Diagnosis(findings, summarise(facts, transport), details, facts.is_complete)
+    details.update(transport=transport, facts=dataclasses.asdict(facts))
+    return Diagnosis(findings, summarise(facts, transport, rows), details, facts.is_complete)
 
 
 def diagnose_local(need: int | None, platform: str | None = None) -> Diagnosis:

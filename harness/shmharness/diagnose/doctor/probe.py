@@ -13,6 +13,7 @@ from shmharness.diagnose.doctor import accounting, cgroups, procfs, syscall_prob
 from shmharness.diagnose.doctor.facts import Facts, Shm
 from shmharness.diagnose.doctor.usage import ShmUsage
 
+_FIRST = Path("/proc/1")
 # The first platform whose variables are all set wins. `NAME=value` asks for that value.
 _PLATFORM_VARIABLES = [
     ("lambda", "AWS_LAMBDA_FUNCTION_NAME"),
@@ -45,8 +46,13 @@ def probe_local() -> Facts:
         facts.is_memory_known = False
         facts.unchecked.append(
             "the limits of process 1, which is in another container: those above are doctor's "
-            "own. On the host, run `shmharness doctor --container NAME`"
+            "own. From outside, run doctor with --container or --pod"
         )
+        theirs = [each.device for each in procfs.mounts(_FIRST) if each.point == "/dev/shm"]
+        # In a pod that shares its processes, the first is a placeholder and not the application.
+        is_pause = procfs.read(_FIRST / "comm").strip() == "pause"
+        if facts.shm and theirs[-1:] != [facts.shm.device] and not is_pause:
+            facts.mark_incomplete("the /dev/shm of process 1, which is not this one: mount it here")
     syscall_probes.probe_all(facts)
     return facts
 
@@ -66,7 +72,7 @@ def _is_sidecar() -> bool:
             [mount.device for mount in procfs.mounts(process) if mount.point == "/"],
             procfs.read(process / "cgroup"),
         )
-        for process in (procfs.SELF, Path("/proc/1"))
+        for process in (procfs.SELF, _FIRST)
     )
     return all(other and other != own for own, other in zip(ours, theirs))
 
@@ -101,7 +107,7 @@ def probe_process(process: Path, facts: Facts, container_id: str = "") -> None:
     directory = process / "root/dev/shm" if container_id else Path("/dev/shm")
     _probe_shm(process, directory, facts)
     _probe_cgroups(process, facts, container_id)
-    started = procfs.start_time(process if container_id else Path("/proc/1"))
+    started = procfs.start_time(process if container_id else _FIRST)
     ShmUsage(facts, process, directory, started).collect(_system_v_table(process, facts))
     if facts.memory and facts.memory.used is not None:  # the scan has found the files' ages
         cgroups.count_files_of_others(facts.memory, facts.shm)

@@ -85,7 +85,9 @@ class _Rules:
     def _memory_finding(self, cause: str, confidence: Confidence, evidence: str) -> Finding:
         """Like `_finding`, with another fix if the limit is not the container's own hard limit."""
         memory = self._facts.memory
-        is_settable = memory and (memory.owner == "itself" or self._facts.platform == "kubernetes")
+        is_settable = memory and (
+            memory.owner in ("itself", "pod") or self._facts.platform == "kubernetes"
+        )
         if not memory or (is_settable and not memory.throttles):
             return self._finding(cause, confidence, evidence)
         where = "as a systemd unit's MemoryHigh" if memory.throttles else "on a pod or a slice"
@@ -303,7 +305,8 @@ class _Rules:
 
 def describe_limit(memory: Memory) -> str:
     """Return a memory limit for a message, noting if it is memory.high or a parent's."""
-    notes = ["memory.high"] * memory.throttles + ["on a parent cgroup"] * (memory.owner != "itself")
+    owner = "the pod's" if memory.owner == "pod" else "on a parent cgroup"
+    notes = ["memory.high"] * memory.throttles + [owner] * (memory.owner != "itself")
     return amount(memory.limit) + (f" ({', '.join(notes)})" if notes else "")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from shmharness.diagnose.doctor.facts import WORKS, Facts, Usage
 from shmharness.diagnose.doctor.rules import (
@@ -17,9 +17,10 @@ from shmharness.util.text import hanging, terminal_width
 _FILES_SHOWN = _HOLDERS_SHOWN = 5
 
 
-def summarise(facts: Facts, transport: str | None) -> str:
+def summarise(facts: Facts, transport: str | None, first: Sequence[tuple[str, str]] = ()) -> str:
     """Return the table, with the predicted transport and the checks that were not made."""
     rows = [
+        *first,
         ("sandbox", "gVisor, where a pipe or a store needs a key" * facts.is_gvisor),
         *_shm(facts),
         *_totals(facts),

@@ -20,7 +20,6 @@ _QUERIES = "Parallel queries and index builds then fail: could not resize shared
 _HEAVY_ON_ACCELERATORS = (
     r"torch|vllm|sglang|triton|deepspeed|nccl|nemo\b|megatron|horovod|text-generation-inference"
 )
-_SERVERS = r"vllm|sglang|text-generation-inference|\btgi\b|\bray(project)?\b|huggingfaceserver"
 # These only report on a device or a program.
 _PROBE = (
     r"\S*(dcgm|vector-?add|device-plugin).*"
@@ -61,11 +60,6 @@ def largest_need(needs: Iterable[Need | None]) -> Need | None:
 def is_several(count: str | None) -> bool:
     """Return whether a count of devices, as it is written, is known to be more than one."""
     return bool(re.fullmatch(r"[2-9]|\d\d+", count or ""))
-
-
-def has_bounded_use(container: Node) -> bool:
-    """Return whether it runs a server that takes a fixed amount of /dev/shm when it starts."""
-    return bool(re.search(_SERVERS, " ".join(container["image"].words).lower()))
 
 
 def need_of(

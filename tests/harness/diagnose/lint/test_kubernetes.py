@@ -305,10 +305,10 @@ def test_volume_that_can_take_the_whole_limit(check, volume, of_pod):
     assert "OOM-killed" in found.evidence
 
 
-@pytest.mark.parametrize(("memory", "mark"), [("32Gi", ""), ("1Gi", "memory-limit possible")])
-def test_server_that_takes_a_fixed_amount_needs_no_size_under_an_ample_limit(check, memory, mark):
-    server = containers(MOUNT, limit(memory)).replace("image: app", "image: vllm/vllm-openai")
-    assert len(check(pod(server, f"{MEMORY}  # <- {mark}"))) == bool(mark)
+@pytest.mark.parametrize("image", ["vllm/vllm-openai", "rayproject/ray"])
+def test_no_program_is_excused_from_a_size_under_an_ample_limit(check, image):
+    server = containers(MOUNT, limit("32Gi")).replace("image: app", f"image: {image}")
+    assert len(check(pod(server, f"{MEMORY}  # <- memory-limit possible"))) == 1
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,12 @@ from shmharness.diagnose.lint import rules
 from shmharness.diagnose.lint.advice import SHM, ignored, nested, yaml_fix
 from shmharness.diagnose.lint.kubernetes.containers import Container, is_placeholder, read_quantity
 from shmharness.diagnose.lint.kubernetes.pods import Pod
-from shmharness.diagnose.lint.needs import has_bounded_use, largest_need
+from shmharness.diagnose.lint.needs import largest_need
 from shmharness.diagnose.lint.nodes import Node, quote
 from shmharness.diagnose.lint.units import KUBERNETES, Size
 from shmharness.util.sizes import in_whole_units
 
 _EMPTY_DIR_KEYS = {"name", "emptyDir", "medium", "sizeLimit"}
-_AMPLE_BYTES = 2 * USUAL_BYTES
 _POD_LIMIT = "the pod's memory limit"
 _DEFINE = "Define the volume as:"
 _ON_DISK = ("persistentVolumeClaim", "ephemeral", "nfs")
@@ -66,7 +65,7 @@ def check_volume(volume: Node, users: Sequence[Container], pod: Pod) -> Iterator
             yield from rules.check_unit(setting, cause="shm-memory-limit")
         if size:
             yield from rules.check_size(subject, size, need, limit, has_swap=False)
-        elif kept and limit and not _has_room_for_servers(limit, users):
+        elif kept and limit:
             yield rules.exceeds(kept, f"{subject} has no `sizeLimit`", limit, fix)
     elif not medium.text:
         evidence = (
@@ -82,8 +81,23 @@ def check_volume(volume: Node, users: Sequence[Container], pod: Pod) -> Iterator
         yield ignored(medium, "certain", evidence, fix)
 
 
-def _has_room_for_servers(limit: rules.Limit, users: Sequence[Container]) -> bool:
-    return limit.bytes >= _AMPLE_BYTES and all(has_bounded_use(user.node) for user in users)
+def own_limit(pod: Pod) -> int:
+    """Return the memory limit in the pod's own `resources`, or 0."""
+    size = read_quantity(pod.spec["resources"]["limits"]["memory"])
+    return (size.bytes or 0) if size else 0
+
+
+def pod_limit(pod: Pod) -> int:
+    """Return the memory limit that the kubelet puts on the whole pod, or 0."""
+    if own_limit(pod) or not all(each.limit_bytes for each in pod.containers):
+        return own_limit(pod)
+    most, sidecars = sum(each.limit_bytes for each in pod.containers if not each.is_init), 0
+    for each in pod.containers:  # an init container runs beside the sidecars that come before it
+        if each.is_init:
+            most = max(most, sidecars + each.limit_bytes)
+        elif each.node in pod.spec["initContainers"].items:
+            sidecars += each.limit_bytes
+    return most
 
 
 def limit_on(users: Sequence[Container], pod: Pod) -> rules.Limit | None:
@@ -98,12 +112,10 @@ def limit_on(users: Sequence[Container], pod: Pod) -> rules.Limit | None:
         name = "the total of its users' limits" if users[1:] else f"the memory limit of {largest}"
         bounds[name] = sum(user.limit_bytes for user in users)
         holders[str(largest)] = largest.limit_bytes
-    own = read_quantity(pod.spec["resources"]["limits"]["memory"])
-    if own and own.bytes and pod.spec is not largest.node:
-        bounds[_POD_LIMIT] = holders["the pod"] = own.bytes
-    elif all(each.limit_bytes for each in pod.containers):
-        running = sum(each.limit_bytes for each in pod.containers if not each.is_init)
-        bounds[_POD_LIMIT] = max(running, *(each.limit_bytes for each in pod.containers))
+    if pod_limit(pod):
+        bounds[_POD_LIMIT] = pod_limit(pod)
+    if own_limit(pod) and pod.spec is not largest.node:
+        holders["the pod"] = own_limit(pod)
     if not bounds:
         return None
     path = f"{largest.resources.key}.limits.memory"

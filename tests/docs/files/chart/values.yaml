@@ -1,0 +1,1 @@
+shmSize: 512m
