@@ -2,7 +2,7 @@
 
 This package is outside `shmtransport`, and imports the library only when a group is created. A
 program that never asks for the backend therefore does not pay for loading it.
-`register` also acts on SHMTRANSPORT_SHARE_OVER_MEMFD.
+`register` also acts on SHMTRANSPORT_SHARE_OVER_MEMFD, and vLLM calls `register_with_vllm`.
 
     shmtransport.pytorch.backend -> shmtransport_autoload -> shmtransport.pytorch._backend
 """
@@ -28,19 +28,29 @@ def register() -> None:
         pass  # never break `import torch`; asking for "shm" then reports an unknown backend
 
 
+def register_with_vllm() -> None:
+    """Replace vLLM's queue if SHMTRANSPORT_VLLM_QUEUE asks for it. An error stops vLLM's start."""
+    if _is_on("SHMTRANSPORT_VLLM_QUEUE"):
+        from shmtransport._vllm import replace_queue
+
+        replace_queue()
+
+
 def _share_over_memfd_if_asked() -> None:
-    value = os.environ.get(_MEMFD_VARIABLE, "")
-    if value.lower() in ("1", "true"):
+    if _is_on(_MEMFD_VARIABLE):
         try:
             from shmtransport.pytorch._memfd import share_over_memfd
 
             share_over_memfd()
         except Exception as error:  # never break `import torch`
             warnings.warn(f"{_MEMFD_VARIABLE} has no effect: {error}", RuntimeWarning, stacklevel=1)
-    elif value.lower() not in ("", "0", "false"):
-        warnings.warn(
-            f"{_MEMFD_VARIABLE} must be 1 or 0, not {value!r}", RuntimeWarning, stacklevel=1
-        )
+
+
+def _is_on(variable: str) -> bool:
+    value = os.environ.get(variable, "")
+    if value.lower() not in ("", "0", "false", "1", "true"):
+        warnings.warn(f"{variable} must be 1 or 0, not {value!r}", RuntimeWarning, stacklevel=1)
+    return value.lower() in ("1", "true")
 
 
 def _create(settings: object, options: object) -> object:
