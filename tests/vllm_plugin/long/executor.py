@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 import threading
 import time
@@ -12,6 +11,8 @@ from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor  # before the plugin loads
 from vllm.v1.worker.worker_base import WorkerBase
+
+from shmtransport import TransportError
 
 
 class Worker(WorkerBase):
@@ -33,9 +34,9 @@ class Worker(WorkerBase):
         received = self.group.broadcast_object(f"from rank {self.rank}")
         return received, self.group.mq_broadcaster.readers[0].transport
 
-    def die(self):
+    def hang(self):
         if self.rank:
-            os.kill(os.getpid(), signal.SIGKILL)
+            threading.Event().wait()
 
 
 def start(model, method):
@@ -71,18 +72,14 @@ def shut_down(executor):
 
 
 def kill_a_worker(executor):
-    """Return the error of a call whose worker dies, once the engine has been told of the death."""
-    executor.register_failure_callback((failed := threading.Event()).set)
-    first = executor.collective_rpc("die", non_block=True, unique_reply_rank=1)
-    try:
-        executor.collective_rpc("add", args=(1,), non_block=True)  # which it never reads
-    except (ConnectionError, RuntimeError):
-        pass  # it has died already
+    """Kill a worker in one call, with another unread. That call fails, and the engine is told."""
+    executor.register_failure_callback((told := threading.Event()).set)
+    first, _ = (executor.collective_rpc("hang", non_block=True) for _ in range(2))
+    executor.workers[1].proc.kill()
     try:
         first.result()
-    except Exception as error:
-        failed.wait()
-        return type(error).__name__
+    except TransportError:
+        return {"engine was told": told.wait(300)}
 
 
 if __name__ == "__main__":

@@ -63,8 +63,8 @@ def report_of(done):
     ("method", "end", "result"),
     [
         ("fork", "shutdown", [0, 0]),
-        ("fork", "kill", "PeerDiedError"),
-        ("spawn", "kill", "PeerDiedError"),
+        ("fork", "kill", {"engine was told": True}),
+        ("spawn", "kill", {"engine was told": True}),
     ],
 )
 def test_the_executor_runs_on_our_queues_in_a_default_dev_shm(run, method, end, result):
