@@ -7,6 +7,16 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#define HUGE_PAGE_BYTES ((size_t)2 << 20)
+
+void *shmt_aligned_hint(size_t size) {
+    if (size < HUGE_PAGE_BYTES) return NULL;
+    void *space = mmap(NULL, size + HUGE_PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (space == MAP_FAILED) return NULL;
+    munmap(space, size + HUGE_PAGE_BYTES);
+    return (char *)space + -(uintptr_t)space % HUGE_PAGE_BYTES;
+}
+
 shmt_block *shmt_block_map(int descriptor, bool sealed) {
     struct stat file;
     int seals = sealed ? fcntl(descriptor, F_GET_SEALS) : F_SEAL_SHRINK;
@@ -17,10 +27,11 @@ shmt_block *shmt_block_map(int descriptor, bool sealed) {
         return NULL;
     }
     size_t size = (size_t)file.st_size;
-    shmt_block *block = calloc(1, sizeof *block);
-    void *base = block ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0) : NULL;
-    if (!block || base == MAP_FAILED) {
-        free(block);
+    void *base =
+        mmap(shmt_aligned_hint(size), size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    shmt_block *block = base == MAP_FAILED ? NULL : malloc(sizeof *block);
+    if (!block) {
+        if (base != MAP_FAILED) munmap(base, size);
         return NULL;
     }
     *block = (shmt_block){base, size, 1};

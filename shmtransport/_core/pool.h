@@ -47,6 +47,8 @@ typedef struct {
     bool sealed; /* the segments have to be sealed memfds */
 } shmt_pool;
 
+/* Returns a hint for mapping this size: a free address at which huge pages fit, or NULL. */
+void *shmt_aligned_hint(size_t size);
 /* Maps a segment, with one holder. Returns NULL and sets errno, to EPROTO if it could fault. */
 shmt_block *shmt_block_map(int descriptor, bool sealed);
 /* Gives up one hold, if the block is not NULL, and clears the pointer. */

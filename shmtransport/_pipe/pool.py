@@ -58,7 +58,7 @@ class Pool:
         if not places:
             raise UnavailableError("every segment of the pool is unread, or has a live view")
         index, size = places[0], length + _native.POOL_HEADER_BYTES
-        size += -size % _GRANULE_BYTES
+        size += -size % max(_GRANULE_BYTES, 1 << size.bit_length() >> 5)  # by at most a 16th
         others = sum(slot.size for slot in list(self._slots.values()) if slot.index != index)
         if others + size > MAX_BYTES:
             raise UnavailableError(f"the pool would exceed its limit of {format_bytes(MAX_BYTES)}")

@@ -12,6 +12,9 @@
 #ifndef MREMAP_DONTUNMAP
 #define MREMAP_DONTUNMAP 4
 #endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
 
 size_t pool_bytes;
 static _Atomic unsigned long forks;
@@ -73,6 +76,8 @@ static PyObject *slot_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
         Py_DECREF(self);
         return NULL;
     }
+    /* Huge pages are faster to write and to move. Linux has this call from 6.1 on. */
+    madvise(self->block->segment, self->block->size, MADV_COLLAPSE);
     pool_bytes += self->block->size;
     return (PyObject *)self;
 }
@@ -112,7 +117,8 @@ static PyObject *slot_revoke(Slot *self, PyObject *Py_UNUSED(ignored)) {
     if (!moved) return PyErr_NoMemory();
     int access = PROT_READ | PROT_WRITE, own = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
     size_t size = lent->size;
-    void *base = mremap(lent->segment, size, size, MREMAP_MAYMOVE | MREMAP_DONTUNMAP, NULL);
+    void *base = mremap(lent->segment, size, size, MREMAP_MAYMOVE | MREMAP_DONTUNMAP,
+                        shmt_aligned_hint(size));
     if (base == MAP_FAILED) base = mmap(NULL, size, access, MAP_SHARED, self->descriptor, 0);
     *moved = (shmt_block){base, size, 1};
     if (base == MAP_FAILED ||

@@ -347,7 +347,7 @@ def test_a_close_frees_the_pool():
     with connected("shm-memfd") as (near, far):
         mapped = _native.mapped_bytes()
         put(near, bytes(MIB))
-        assert _native.mapped_bytes() == mapped + MIB + (64 << 10)
+        assert _native.mapped_bytes() == mapped + MIB * 17 // 16
         get(far)
         churn(near, far)
     wait_until(lambda: len(os.listdir("/proc/self/fd")) <= before[1])
