@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from shmtransport._errors import MismatchError
 from shmtransport._group.buffers import DTYPE_BYTES, as_bytes, dtype_of
-from shmtransport._group.p2p.in_place import ANNOUNCED_FROM_BYTES, Destination
+from shmtransport._group.p2p.frames import ANNOUNCED_FROM_BYTES, USER, ReceivedMessage
+from shmtransport._group.p2p.in_place import Destination
 from shmtransport._group.p2p.matching import Key
-from shmtransport._group.p2p.router import USER, PostedReceive, ReceivedMessage
+from shmtransport._group.p2p.router import PostedReceive
 from shmtransport._group.state import GroupState
 from shmtransport._options import Deadline, whole_number
 from shmtransport._os.tasks import Task

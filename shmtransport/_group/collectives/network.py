@@ -23,7 +23,8 @@ from shmtransport._errors import MismatchError, TransportError
 from shmtransport._group.buffers import as_bytes
 from shmtransport._group.collectives.base import ALL_RANKS
 from shmtransport._group.collectives.shm import describe_wait
-from shmtransport._group.p2p.router import COLLECTIVE, PostedReceive
+from shmtransport._group.p2p.frames import COLLECTIVE
+from shmtransport._group.p2p.router import PostedReceive
 from shmtransport._group.state import GroupState
 from shmtransport._options import Deadline
 from shmtransport._os.tasks import Task

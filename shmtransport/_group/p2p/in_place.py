@@ -1,16 +1,12 @@
 """Reads a large message straight into the buffer of its receive, and not through the heap.
 
-The sender puts an announcement before the data, so the router can find the receive first. If the
-send is then abandoned, an empty frame comes before that sender's next message.
+The sender puts an announcement before the data, so the router can find the receive first.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from shmtransport._pipe.pipe import Pipe
-
-ANNOUNCED_FROM_BYTES = 256 << 10
-LENGTH_BYTES = 8  # an announcement ends with the length of the data
 
 _MAX_GRACE_SECONDS = 0.002
 _HEAP_BYTES_PER_SECOND = 4e9

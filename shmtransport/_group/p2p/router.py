@@ -15,17 +15,13 @@ import contextlib
 import copy
 import functools
 import os
-import struct
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from shmtransport import _errors, _native
-from shmtransport._group.p2p.in_place import (
-    ANNOUNCED_FROM_BYTES,
-    LENGTH_BYTES,
-    Announcement,
-    Destination,
-)
+from shmtransport._group.p2p import frames
+from shmtransport._group.p2p.frames import ENVELOPE, USER, ReceivedMessage
+from shmtransport._group.p2p.in_place import Announcement, Destination
 from shmtransport._group.p2p.matching import Entry, Key, MatchQueue
 from shmtransport._options import Deadline
 from shmtransport._os import cgroup
@@ -40,29 +36,10 @@ T = TypeVar("T")
 
 MAX_UNEXPECTED_BYTES = 256 << 20  # from one rank; beyond that, its sends wait
 _CHECK_EVERY_BYTES = 1 << 20  # how often the cgroup's free memory is checked
-# The kinds of message. _ABORT says why its sender ended the group: its tag is an index in _CAUSES.
-# _LEFT_OPEN says that its sender is exiting, or has dropped the group, without having closed it.
-# _ANNOUNCEMENT starts a large USER message.
-COLLECTIVE, USER, _ABORT, _LEFT_OPEN, _ANNOUNCEMENT = range(5)
-
-_ENVELOPE = struct.Struct("<Qq")  # kind, tag
-_MESSAGE_OVERHEAD_BYTES = 256  # roughly the memory that even an empty message takes
 _ABORT_SECONDS = 0.02
 _PAUSED_SECONDS = 0.01
+# An ABORT frame's tag is an index in this.
 _CAUSES = (_errors.PeerDiedError, _errors.PeerClosedError, TimeoutError, _errors.ProtocolError)
-
-
-class ReceivedMessage(NamedTuple):
-    """A message, without its envelope. If it was announced, `content` has only its header."""
-
-    source: int
-    content: memoryview
-    data: memoryview | None = None
-
-    @property
-    def cost(self) -> int:
-        """The bytes of memory that it takes."""
-        return len(self.content) + len(self.data or b"") + _MESSAGE_OVERHEAD_BYTES
 
 
 class PostedReceive(NamedTuple):
@@ -91,13 +68,12 @@ class Router:
         self.is_closed = False
         self._rank = rank
         self._pipes = pipes
-        self._sending = {peer: RLock() for peer in pipes}
+        self._senders = {peer: frames.Sender(pipe) for peer, pipe in pipes.items()}
         self._lock = RLock()
         self._unexpected = MatchQueue[ReceivedMessage]()
         self._posted = MatchQueue[PostedReceive]()
         self._awaited: dict[int, _BlockingReceive] = {}
         self._announced_by: dict[int, Announcement] = {}
-        self._announced_to: set[int] = set()  # the ranks that have yet to get the data
         self._filling = RLock()  # held while a destination is written; no lock is taken under it
         self._unexpected_bytes = [0] * len(names)
         self._unchecked_bytes, self._is_short_of_memory = 0, False
@@ -138,19 +114,8 @@ class Router:
         if to == self._rank:
             self._deliver(kind, tag, ReceivedMessage(to, memoryview(b"".join(parts))))
             return
-        pipe, frame = self._pipes[to], (_ENVELOPE.pack(kind, tag), *parts)
         try:
-            with self._sending[to]:
-                if to in self._announced_to:
-                    pipe.send(b"", deadline.left())
-                if kind == USER and pipe.ring_bytes and len(frame[-1]) >= ANNOUNCED_FROM_BYTES:
-                    self._announced_to.add(to)
-                    size = len(parts[-1]).to_bytes(LENGTH_BYTES, "little")
-                    announcement = _ENVELOPE.pack(_ANNOUNCEMENT, tag), *parts[:-1], size
-                    pipe._send_parts(announcement, deadline.left())
-                    frame = parts[-1:]
-                pipe._send_parts(frame, deadline.left())
-                self._announced_to.discard(to)
+            self._senders[to].send(kind, tag, deadline, parts)
         except (_errors.PeerClosedError, _errors.PeerDiedError) as error:
             # Wait for its last message, which may say that it aborted because of another rank.
             self.changed.wait_for(lambda: to in self._disconnects, Deadline(1))
@@ -286,7 +251,7 @@ class Router:
         kind = next((n for n, each in enumerate(_CAUSES) if isinstance(cause, each)), None)
         text = str(cause) if kind is not None else f"{self.names[self._rank]} gave up: {cause!r}"
         self._failure = (_errors.ClosedError if kind is None else _CAUSES[kind])(text)
-        frame = (_ENVELOPE.pack(_ABORT, kind or 0), text.encode(errors="replace"))
+        frame = (ENVELOPE.pack(frames.ABORT, kind or 0), text.encode(errors="replace"))
         for pipe in self._pipes.values():
             try:
                 pipe._send_parts(frame, _ABORT_SECONDS)
@@ -380,7 +345,7 @@ class Router:
 
     def _handle_frame(self, peer: int, frame: bytes) -> None:
         announced = self._announced_by.pop(peer, None)
-        self._unchecked_bytes += len(frame) + _MESSAGE_OVERHEAD_BYTES
+        self._unchecked_bytes += len(frame) + frames.MESSAGE_OVERHEAD_BYTES
         if announced and len(frame) == announced.size:
             message = ReceivedMessage(peer, announced.header, memoryview(frame))
             self._deliver(USER, announced.tag, message)
@@ -388,19 +353,19 @@ class Router:
             self._open_envelope(peer, frame)
 
     def _open_envelope(self, peer: int, frame: bytes) -> None:
-        if len(frame) < _ENVELOPE.size:
+        if len(frame) < ENVELOPE.size:
             raise _errors.ProtocolError(f"{self.names[peer]} sent a message with no envelope")
-        kind, tag = _ENVELOPE.unpack_from(frame)
-        content = memoryview(frame)[_ENVELOPE.size :]
-        if kind == _ABORT:
+        kind, tag = ENVELOPE.unpack_from(frame)
+        content = memoryview(frame)[ENVELOPE.size :]
+        if kind == frames.ABORT:
             self._on_disconnect(peer, _CAUSES[tag % len(_CAUSES)](str(content, errors="replace")))
-        elif kind == _LEFT_OPEN:
+        elif kind == frames.LEFT_OPEN:
             self._not_failed.add(peer)
             words = f"{self.names[peer]} died, or ended without closing the group"
             self._on_disconnect(peer, _errors.PeerDiedError(words))
-        elif kind == _ANNOUNCEMENT:
-            size = int.from_bytes(content[-LENGTH_BYTES:], "little")
-            self._announced_by[peer] = Announcement(tag, content[:-LENGTH_BYTES], size)
+        elif kind == frames.ANNOUNCEMENT:
+            size = int.from_bytes(content[-frames.LENGTH_BYTES :], "little")
+            self._announced_by[peer] = Announcement(tag, content[: -frames.LENGTH_BYTES], size)
         else:
             self._deliver(kind, tag, ReceivedMessage(peer, content))
 
@@ -452,7 +417,7 @@ class Router:
             with contextlib.suppress(_errors.TransportError):
                 if ending is Ending.UNKNOWN:
                     with contextlib.suppress(_errors.TransportError, TimeoutError):
-                        pipe.send(_ENVELOPE.pack(_LEFT_OPEN, 0), deadline.left(at_most=1))
+                        pipe.send(ENVELOPE.pack(frames.LEFT_OPEN, 0), deadline.left(at_most=1))
                 try:
                     pipe._close(deadline.left(), ending is Ending.FINISHED)
                 except TimeoutError as error:

@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from shmtransport import MismatchError, PeerDiedError
+from shmtransport import BusyError, MismatchError, PeerDiedError
 from shmtransport._group.p2p.in_place import Announcement
 from shmtransport._group.send_recv import Receive, Send
 from shmtransport._os.tasks import Task
@@ -72,6 +72,15 @@ def test_an_abandoned_send_is_withdrawn_once_before_the_next(ranks, state):
         ranks.peers[1].poll(0)
         Send(state, b"x", 1, 0, None).run()
     assert [ranks.peers[1].recv(0) for _ in range(3)] == [b"", *[frame(USER, 0, DTYPE + b"x")] * 2]
+
+
+def test_a_signal_handler_cannot_send_between_an_announcement_and_its_data(ranks, state):
+    ranks.pipes[1]._send_parts = lambda *_: Send(state, b"x", 1, 0, None).run()
+    with pytest.raises(BusyError):
+        Send(state, A, 1, 0, None).run()
+    del ranks.pipes[1]._send_parts
+    Send(state, b"y", 1, 0, None).run()
+    assert [ranks.peers[1].recv(0) for _ in range(2)] == [b"", frame(USER, 0, DTYPE + b"y")]
 
 
 def test_posted_receives_are_filled_in_order_without_the_heap(ranks, state):

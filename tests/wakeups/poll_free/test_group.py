@@ -52,6 +52,12 @@ def test_a_message_or_a_close_wakes_a_receive(layout):
             woken(lambda: first.recv(bytearray(1), 1), second.close)
 
 
+def test_a_message_that_is_read_in_place_wakes_its_receive():
+    large = bytearray(1 << 20)
+    with formed(SHARED, None) as (first, second):
+        assert woken(lambda: first.recv(large, 1), lambda: second.send(bytes(large), 0)) == 1
+
+
 def test_the_last_pipe_wakes_a_rank_that_is_forming(monkeypatch):
     make_pipe = connections._make_pipe
 
