@@ -31,8 +31,9 @@ def conform(adapter: str, shm_size: tuple[str, ...], ipc: tuple[str, ...], **opt
     """Test your own transport with the conformance suite and the faults.
 
     ADAPTER describes the transport. It is a Python file, the name of an installed module, or one of
-    the bundled adapters: unix_socket, teaching_ring or shmtransport. The reports list what does not
-    apply to the transport, which counts neither as passed nor as failed.
+    the bundled adapters: unix_socket, teaching_ring, shmtransport, shmtransport_aio or
+    shmtransport_views. The reports list what does not apply to the transport, which counts neither
+    as passed nor as failed.
     """
     from shmharness.host.matrix.conform import conform_cells
     from shmharness.model.adapters import CONFORM

@@ -50,6 +50,18 @@ async def test_it_talks_to_a_blocking_pipe(transport):
             assert [message async for message in pipe] == [b"one", b"two"]
 
 
+async def test_a_message_from_reserve_survives_a_cancellation_halfway(monkeypatch):
+    monkeypatch.setattr(_pipe, "_SLICE_SECONDS", -1)
+    async with connected("shm-memfd") as (near, far):
+        task = await asleep(far, far.recv())
+        with near._pipe.reserve(len(LARGE)) as buffer:
+            buffer[:] = LARGE
+        await until(far._pipe._pending_bytes)
+        await cancel(task)
+        assert await far.recv() == LARGE
+        assert near._pipe.copies.sent == 0
+
+
 @each_kind
 async def test_a_receive_that_is_cancelled_as_its_message_arrives_loses_nothing(transport):
     async with connected(transport) as (near, far):
@@ -65,7 +77,8 @@ async def test_a_receive_that_is_cancelled_as_its_message_arrives_loses_nothing(
 
 
 @each_kind
-async def test_a_receive_that_is_cancelled_again_and_again_loses_nothing(transport):
+async def test_a_receive_that_is_cancelled_again_and_again_loses_nothing(transport, monkeypatch):
+    monkeypatch.setattr(_pipe, "_SLICE_SECONDS", -1)
     async with connected(transport) as (near, far):
         sending, halfway = asyncio.ensure_future(near.send(LARGE)), 0
         while True:
