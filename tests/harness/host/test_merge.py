@@ -110,7 +110,7 @@ def test_nightly_plan_has_every_shard_of_every_tier():
     counts = {tier: int(count) for tier, _, count in shards}
     tiers = {"grid", "faults", "slow", "torch", "mutants", "sanitize"}
     tiers |= {"image", "installs", "platforms", "examples"}
-    tiers |= {"wakeups", "sizes", "mutation", "cure", "programs", "kubernetes", "cluster"}
+    tiers |= {"wakeups", "sizes", "mutation", "cure", "programs", "vllm", "kubernetes", "cluster"}
     assert counts.keys() == tiers
     assert shards == [
         [tier, str(i + 1), str(count)] for tier, count in counts.items() for i in range(count)
