@@ -72,7 +72,7 @@ def test_a_leak_and_a_hang_are_failures(runs):
     ("fault", "line", "more"),
     [
         ("kill-worker", "sleep 1000 & echo go; wait $! || ! echo lost", ["--expect-error=lost"]),
-        ("shm-fill", "echo go; while echo >/dev/shm/x; do rm /dev/shm/x; done; rm /dev/shm/x", []),
+        ("shm-fill", "echo go; until [ $(stat -f -c %a /dev/shm) = 0 ]; do sleep 0.1; done", []),
     ],
 )
 def test_a_fault_reaches_the_command(runs, fault, line, more):

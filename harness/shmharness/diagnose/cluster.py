@@ -123,14 +123,15 @@ class Cluster:
     def retry(self, attempt: Callable[[], T]) -> T:
         """Call `attempt` until it no longer fails for a passing reason, and return its result."""
         return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(self._is_transient),
+            retry=tenacity.retry_if_exception(self.is_transient),
             stop=tenacity.stop_after_delay(_OUTAGE_SECONDS)
             | tenacity.stop_when_event_set(self.cancelled),
             wait=tenacity.wait_random_exponential(multiplier=0.5, max=4),
             reraise=True,
         )(attempt)
 
-    def _is_transient(self, error: BaseException) -> bool:
+    def is_transient(self, error: BaseException) -> bool:
+        """Return whether the same request may succeed later."""
         # A server that has just started forbids everything, until it has read the roles.
         is_starting = time.monotonic() < self._last_outage + _WARM_UP_SECONDS
         statuses = (*_TRANSIENT, 403) if is_starting else _TRANSIENT
@@ -157,6 +158,8 @@ class Cluster:
             request = self._serialize(method, resource, body, query)
             response = self._api.call_api(*request, _request_timeout=timeout).response
             self._has_answered = True
+            if (pause := response.headers.get("Retry-After", "")).isdecimal():
+                self.cancelled.wait(min(int(pause), _READ_SECONDS))
             if response.status >= 300:
                 raise self._refusal(response.status, response.data)
             yield from response

@@ -5,9 +5,10 @@ import datetime
 import math
 import signal
 import tarfile
+import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 from shmharness.diagnose.cluster import Cluster, ClusterError, CommandError
@@ -43,16 +44,19 @@ class PodLaunch:
         lag = time.time() - datetime.datetime.fromisoformat(state["startedAt"]).timestamp()
         self.started = time.monotonic() - min(max(lag, 0), _MAX_LAG_SECONDS)  # clocks may differ
         self._fetched_at = time.monotonic()
-        pool = ThreadPoolExecutor()
-        logs = {role: directory / f"{role}.log" for role in cell.conditions.containers}
-        logs[MAIN].touch()
-        self._main_log, *_ = (
-            pool.submit(copy_head_and_tail, pod.follow_log(role), path)
-            for role, path in logs.items()
-        )
-        pool.shutdown(wait=False)
+        self._log_ends = {role: Future[None]() for role in cell.conditions.containers}
+        for role in self._log_ends:
+            (directory / f"{role}.log").touch()
+            threading.Thread(target=self._save_log, args=[role], daemon=True).start()
         if cell.runs_command and has_helper:
             self._fetch(cell_files.NOTES)
+
+    def _save_log(self, role: str) -> None:
+        try:
+            copy_head_and_tail(self._pod.follow_log(role), self._directory / f"{role}.log")
+            self._log_ends[role].set_result(None)
+        except (ClusterError, LaunchError, OSError) as error:
+            self._log_ends[role].set_exception(error)
 
     def poll(self) -> Exit | None:
         """Return the main container's exit, or None while it runs."""
@@ -122,9 +126,9 @@ class PodLaunch:
         """Fetch the cell's files, and the rest of the main container's log."""
         if self.is_watched:
             self._fetch(cell_files.EVERYTHING)
-        if self._pod.state(MAIN, 0).get("terminated"):
+        if self._pod.state(MAIN).get("terminated"):
             try:
-                self._main_log.result(_LOG_SECONDS)
+                self._log_ends[MAIN].result(_LOG_SECONDS)
             except TimeoutError:
                 raise LaunchError("the rest of the log could not be fetched") from None
 

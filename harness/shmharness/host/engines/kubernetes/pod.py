@@ -12,11 +12,12 @@ from shmharness.host.engines.base import LaunchError, UnmetConditionsError
 from shmharness.model.cell import MAIN
 from shmharness.util.text import as_text
 
-_POLL_SECONDS, _DELETE_SECONDS = 0.5, 30
+_POLL_SECONDS, _DELETE_SECONDS, _LOG_RETRY_SECONDS = 0.5, 30, 60
 _EVENT_SECONDS = 2
 _KUBELET_RETRY_SECONDS = 30  # in this time, kubelet tries three times to pull an image
 _NORMAL_WAITS = (None, "ContainerCreating", "PodInitializing")
 _FINAL_WAITS = ("InvalidImageName", "ErrImageNeverPull")
+_REFUSALS = ("is forbidden", "is invalid", "denied the request")
 # A quota may have room once other pods have ended, and a new namespace takes a moment to set up.
 _PASSING_REFUSALS = ("exceeded quota", "status unknown for quota", '"default" not found')
 _GAP = b"\n[output may be missing here: the log was rotated, or the container restarted]\n"
@@ -72,7 +73,7 @@ class Pod:
         selector = f"batch.kubernetes.io/controller-uid={uid}"
         while not (pods := self._cluster.request("GET", "pods", labelSelector=selector)["items"]):
             why = self._last_failure(uid)
-            self._wait(why, is_final="is forbidden" in why or "is invalid" in why)
+            self._wait(why, is_final=any(words in why for words in _REFUSALS))
         self.name = pods[0]["metadata"]["name"]
 
     def _await_start(self) -> None:
@@ -152,7 +153,9 @@ class Pod:
 
         It has to be followed, because kubelet rotates a long log, and serves only its latest file.
         """
-        last = b""  # the timestamp of the last line that was yielded
+        # The timestamps of the last line and of the newest, since two streams share the log.
+        last = newest = b""
+        give_up_at = math.inf
         while not self._is_closed:
             is_over = "terminated" in self.state(role)
             query = {"sinceTime": last.decode()} if last else {}
@@ -163,18 +166,19 @@ class Pod:
                 ):
                     stamp, _, text = line.partition(b" ")
                     if not stamp[:4].isdigit():  # kubelet's own error
-                        break
-                    if is_resuming and stamp <= last:
+                        raise ClusterError(line.decode(errors="replace"), 400)
+                    if is_resuming and stamp <= newest:
                         is_resuming = stamp != last
                         continue
                     yield _GAP + text if is_resuming else text
-                    last, is_resuming = stamp, False
-                else:
-                    if is_over:
-                        return
-            except ClusterError:
-                if is_over:  # fail now, unless the reason is one that passes
-                    self._cluster.retry(lambda: [*self._cluster.log(self.name, role, tailLines=0)])
+                    last, newest, is_resuming = stamp, max(stamp, newest), False
+                if is_over:
+                    return
+            except ClusterError as error:
+                if is_over:
+                    give_up_at = min(give_up_at, time.monotonic() + _LOG_RETRY_SECONDS)
+                    if not self._cluster.is_transient(error) or time.monotonic() > give_up_at:
+                        raise
             time.sleep(_POLL_SECONDS)
 
     def _delete(self, job: str) -> None:
