@@ -69,7 +69,9 @@ def test_a_limit_range_that_shrinks_the_volume_is_noticed(runs):
 def test_an_adapters_files_reach_both_containers(runs):
     runs.write("beside.py", "from shmharness.container.adapters.unix_socket import *")
     adapter = runs.write("mine.py", "from beside import *")
-    runs.run("conform", adapter, "--only=fault-container-kill", "--only=fault-container-pause")
+    runs.run(
+        "conform", adapter, "--only=fault-container-kill", "--only=fault-container-pause", status=2
+    )
     assert [cell.verdict for cell in runs.cells.values()] == ["pass", "not-run"]
     eventually(lambda: not runs.objects())
 

@@ -45,7 +45,7 @@ def conform_cells(
         plain,
         plain | pair,
         plain | pod,
-        plain | {"one_cpu": True},
+        plain | ({"cpus": 0.5} if in_pods else {"one_cpu": True}),
         plain | {"memory": "96m"},
         {"ipc": "container", "donor_shm_size": plain["shm_size"]},
     ]
