@@ -10,7 +10,16 @@ import yaml
 
 from support import ROOT
 from support.cluster import NO_PYTHON_IMAGE, eventually
-from support.cluster.pods import container, fill, in_memory, limited, outcome, pod, status_of
+from support.cluster.pods import (
+    container,
+    fill,
+    in_memory,
+    limited,
+    outcome,
+    pod,
+    status_of,
+    wait_until_done,
+)
 
 MIB = 1 << 20
 ON_DISK = {"emptyDir": {"sizeLimit": "32Mi"}}
@@ -105,6 +114,7 @@ def test_an_eviction_is_blamed_on_the_disk_volume(cluster, namespace, doctor):
     manifest = pod(container(KEEP.format(48), "256Mi"), volume=ON_DISK)
     cluster.apply(namespace, manifest)
     message = eventually(lambda: status_of(cluster, namespace, "job").get("message"))
+    eventually(lambda: "Evicted" in cluster.kubectl("get", "events", "-n", namespace))
     found = doctor(status=1)
     assert found["causes"] == ["shm-setting-ignored certain"]
     assert "Evicted" in [event["reason"] for event in found["events"]]
@@ -135,7 +145,7 @@ def test_files_that_outlive_a_restart_count_against_the_limit(cluster, namespace
     )
     manifest = pod(container(job, "256Mi"), volume=in_memory("224Mi"), restartPolicy="Always")
     cluster.apply(namespace, manifest)
-    eventually(lambda: "done" in cluster.kubectl("logs", "job", "-n", namespace, status=None))
+    wait_until_done(cluster, namespace, "job", restarts=1)
     found = doctor(status=1)
     assert found["causes"][0] == "shm-leaked likely"
     assert (found["facts"]["restarts"], found["facts"]["exits"][0]["code"]) == (1, 1)
@@ -185,9 +195,7 @@ def test_what_another_container_uses_counts_against_the_pods_limit(cluster, name
     containers = container(hold, name="side", mounts=()), container()
     manifest = pod(*containers, volume=in_memory("64Mi"), resources=limited("256Mi"))
     assert outcome(cluster, namespace, manifest) == "done"
-    eventually(
-        lambda: "done" in cluster.kubectl("logs", "job", "-cmain", "-n", namespace, status=None)
-    )
+    wait_until_done(cluster, namespace, "job")
     found = doctor("--container", "main", "--need", "60m", status=1)
     memory = found["facts"]["memory"]
     assert (memory["owner"], memory["limit"], found["pod_memory_limit"]) == (
@@ -198,9 +206,7 @@ def test_what_another_container_uses_counts_against_the_pods_limit(cluster, name
     assert found["causes"][0] == "shm-memory-limit certain"
 
     assert outcome(cluster, namespace, follow(found["findings"][0]["fix"], manifest)) == "done"
-    eventually(
-        lambda: "done" in cluster.kubectl("logs", "fixed", "-cmain", "-n", namespace, status=None)
-    )
+    wait_until_done(cluster, namespace, "fixed")
     doctor("--container", "main", "--need", "60m", name="fixed", status=0)
 
 

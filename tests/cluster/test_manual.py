@@ -12,7 +12,7 @@ from docs.plans import examples_to_run, plan_for
 from docs.running import carry_out
 from support import ROOT
 from support.cluster import eventually
-from support.cluster.pods import container, in_memory, pod
+from support.cluster.pods import container, in_memory, pod, wait_until_done
 
 # Its first run fails, and its second keeps its /dev/shm full.
 TRAINER = f"""
@@ -36,9 +36,7 @@ def reader(cluster, tmp_path):
         cluster.apply(
             namespace, pod(train, name="trainer", volume=in_memory("32Mi"), restartPolicy="Always")
         )
-        eventually(
-            lambda: "done" in cluster.kubectl("logs", "trainer", "-n", namespace, status=None)
-        )
+        wait_until_done(cluster, namespace, "trainer", "train", restarts=1)
         yield {
             "KUBECONFIG": str(tmp_path / "kubeconfig"),
             "IMAGE": cluster.image,

@@ -78,7 +78,24 @@ def outcome(cluster, namespace, manifest, *, create=True):
         if end := states.get(first, {}).get("terminated"):
             code = {135: "SIGBUS"}.get(end["exitCode"], str(end["exitCode"]))
             return "OOMKilled" if end["reason"] == "OOMKilled" else code
-        log = cluster.kubectl("logs", name, "-c", first, "--namespace", namespace, status=None)
-        return "done\n" in log and "done"
+        return "running" in states.get(first, {}) and _is_done(cluster, namespace, name, first)
 
     return eventually(look)
+
+
+def wait_until_done(cluster, namespace, name, container="main", restarts=0):
+    """Wait until this run of the container has done its job, and the API says that it runs."""
+
+    def look():
+        statuses = status_of(cluster, namespace, name).get("containerStatuses", ())
+        runs = [
+            (each["name"], each["restartCount"]) for each in statuses if "running" in each["state"]
+        ]
+        return (container, restarts) in runs and _is_done(cluster, namespace, name, container)
+
+    eventually(look)
+
+
+def _is_done(cluster, namespace, name, container):
+    log = cluster.kubectl("logs", name, "-c", container, "--namespace", namespace, status=None)
+    return "done\n" in log and "done"

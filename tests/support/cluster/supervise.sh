@@ -31,6 +31,7 @@ remove() {
 unshare --net --mount --pid --uts --ipc --fork --kill-child --mount-proc \
     "$(dirname "$0")/control_plane.sh" "$home" </dev/null >"$home/start.log" 2>&1 &
 cluster=$!
+disown # or bash would report its death
 trap remove EXIT
 echo "$cluster" >"$home/pid"
 cat >/dev/null

@@ -138,7 +138,8 @@ class PodInspection:
         facts.unchecked = [each for each in facts.unchecked if "memory limit" not in each]
         if not self._limit or not own or own.used is None:
             return facts
-        private, shared = 0, (facts.shm.used or 0) if facts.shm and facts.is_shm_in_memory else 0
+        shm = facts.situation()  # a /dev/shm above the limit is the host's, with others' files
+        private, shared = 0, (shm.shm_used or 0) if (shm.shm_size or 0) <= self._limit else 0
         for key in self._running:
             try:
                 each = facts if key == self._chosen else self._measure(key)
@@ -192,7 +193,7 @@ class PodInspection:
                 yield dataclasses.replace(each, file=None, line=None)
         # With the limit used up by an earlier run, the runtime dies before it can start another.
         can_fill = 0 < self._limit <= (situation.shm_size or 0)
-        if can_fill and facts.restarts and facts.exits and self._chosen not in self._running:
+        if can_fill and facts.restarts and facts.exits and situation.shm_used is None:
             end = self._ends(self._chosen)[-1]
             is_starved = end.get("exitCode") in (128, 137) and "exec: " not in end.get(
                 "message", ""

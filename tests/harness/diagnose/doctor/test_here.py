@@ -175,12 +175,18 @@ def test_script_is_valid_python_3_8():
         (["--need", "1Gi"], "is not a size"),
         (["web"], "--container web"),
         (["--container", "a", "--container", "b", "c"], "or of two"),
+        (["--pod", ""], "NAMESPACE/NAME"),
+        (["--pod", "a/b/c"], "NAMESPACE/NAME"),
+        (["--pod", "a?watch=1"], "NAMESPACE/NAME"),
+        (["--pod", "a", "--container", "b", "c"], "at most one --container"),
+        (["--context", "a"], "--context needs --pod"),
         (["--script", "--json"], "after `python3 -`"),
         (["--script", "--fail-on", "likely"], "after `python3 -`"),
         (["--container", "a"], "none.sock does not answer (No such file or directory). Start"),
     ],
 )
 def test_bad_usage(arguments, words, monkeypatch, tmp_path):
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
     done = shmharness("doctor", *arguments)
     assert (done.returncode, done.stdout) == (2, "")
