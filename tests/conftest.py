@@ -18,7 +18,7 @@ os.environ["PATH"] += ":/usr/sbin"
 for variable in ("SHMTRANSPORT_TRANSPORTS", "SHMTRANSPORT_AUTHKEY", "SHMTRANSPORT_BUSY_POLL"):
     os.environ.pop(variable, None)
 
-collect_ignore = ["cluster"] if os.environ.get("SLOW_TESTS") == "1" else ["cluster", "slow"]
+collect_ignore = [] if os.environ.get("SLOW_TESTS") == "1" else ["slow"]
 
 
 def pytest_addoption(parser):

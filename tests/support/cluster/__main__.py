@@ -22,7 +22,11 @@ def matrix(cluster, arguments):
 
 def stay_up(cluster, _):
     kubectl = cluster.command(
-        cluster.home / "programs/bin/kubectl", "--kubeconfig", cluster.kubeconfig
+        cluster.home / "programs/bin/kubectl",
+        "--kubeconfig",
+        cluster.kubeconfig,
+        "--cache-dir",
+        cluster.home / "cache",
     )
     print(f"export TEST_CLUSTER={cluster.home}\nalias kubectl='{' '.join(kubectl)}'", flush=True)
     signal.pause()
