@@ -14,7 +14,7 @@ import shmtransport
 from shmharness.cli import shmharness
 from shmtransport import aio, pytorch
 from shmtransport._group.stats import GroupStats, Route
-from shmtransport._pipe.pipe import Stats
+from shmtransport._pipe.pipe import Copies, Stats
 from shmtransport._queue.handle import Reader
 from shmtransport._selection import Attempt, Selection
 from shmtransport.pytorch import backend, rpc
@@ -31,7 +31,7 @@ def exported(*names):
     return {name: getattr(shmtransport, name) for name in names}
 
 
-RECORDS = (Selection, Attempt, Stats, Reader, Route, GroupStats)
+RECORDS = (Selection, Attempt, Stats, Copies, Reader, Route, GroupStats)
 ERRORS = sorted(name for name in shmtransport.__all__ if name.endswith("Error"))
 SECTIONS = {
     "Pipes": exported("listen", "connect", "Listener", "Pipe"),

@@ -11,6 +11,7 @@ from shmtransport import _errors, _native, _objects
 from shmtransport._options import Deadline, whole_number
 from shmtransport._os.finalizers import Closable
 from shmtransport._os.forks import no_fork
+from shmtransport._os.segments import unavailable_on_error
 from shmtransport._os.unwinding import Ending, escaping_error
 from shmtransport._os.waiting import WaitLogger, call_last
 from shmtransport._pipe.pool import Pool, Slot
@@ -219,8 +220,13 @@ class Pipe(_native.Endpoint, Closable):
         yield buffer
         with contextlib.suppress(BufferError):
             buffer.release()
+        try:
+            with unavailable_on_error("map the segment again"):
+                if slot:
+                    slot.revoke()
+        except UnavailableError as error:
+            slot, reason = None, str(error)
         if slot:
-            slot.revoke()
             self._send_slot(slot, slot.index, timeout)
         else:
             self.send(memory, timeout)

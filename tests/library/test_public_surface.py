@@ -72,6 +72,7 @@ def given_out():
             yield from members(f"shmtransport.{type(each).__name__}", each)
         records = {
             "Pipe.stats": pipe.stats,
+            "Pipe.copies": pipe.copies,
             "Pipe.selection[]": pipe.selection[0],
             "MessageQueue.readers[]": writer.readers[0],
             "Group.stats": group.stats,

@@ -77,7 +77,9 @@ static PyObject *slot_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
         return NULL;
     }
     /* Huge pages are faster to write and to move. Linux has this call from 6.1 on. */
+    Py_BEGIN_ALLOW_THREADS;
     madvise(self->block->segment, self->block->size, MADV_COLLAPSE);
+    Py_END_ALLOW_THREADS;
     pool_bytes += self->block->size;
     return (PyObject *)self;
 }

@@ -176,6 +176,19 @@ def test_a_kept_buffer_changes_no_message_and_shows_no_other(pipes, derive, can_
     assert bytes(kept) == b"b" + b"a" * 8999
 
 
+def test_a_buffer_that_cannot_be_made_private_is_copied(ends):
+    near, far = ends
+    no_memory = failing_with(errno.ENOMEM)
+    with contextlib.ExitStack() as stack, near.reserve(1) as buffer:
+        kept = buffer[:]
+        kept[0] = 1
+        for name in ("mremap", "mmap64"):
+            stack.enter_context(intercepted(name, no_memory))
+    kept[0] = 2
+    assert (far.recv(0), near.copies.sent) == (b"\1", 1)
+    assert "ulimit -v" in near.copies.reason
+
+
 def test_torchs_tensors_keep_their_memory(ends):
     torch = pytest.importorskip("torch")
     near, far = ends

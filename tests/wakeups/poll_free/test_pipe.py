@@ -5,7 +5,7 @@ import select
 import pytest
 
 from shmtransport import ClosedError, PeerClosedError, aio, connect
-from shmtransport._native import Poller
+from shmtransport._native import POOL_SEGMENTS, Poller
 from support import KEY, connected, listen
 from wakeups.poll_free.threads import FUTEX_MOMENTS, SELECTOR_MOMENTS, settle, start, woken
 
@@ -47,6 +47,21 @@ def test_the_end_of_a_send_wakes_the_next_sender(pipes, moment):
     settle()
     woken(lambda: near.send(b"next"), far.recv, moment)
     assert far.recv() == b"next"
+
+
+@pytest.mark.parametrize("transport", ["shm-memfd"])
+@pytest.mark.parametrize("moment", ["asleep", "before-request", "before-sleep"])
+def test_a_receive_wakes_a_sender_whose_pool_is_unread(pipes, moment):
+    near, far = pipes
+
+    def send_in_place():
+        with near.reserve(len(LARGE)):
+            pass
+
+    for _ in range(POOL_SEGMENTS):
+        send_in_place()
+    woken(send_in_place, lambda: [far.recv() for _ in range(POOL_SEGMENTS)], moment)
+    assert near.copies.sent == 0
 
 
 @blocking
