@@ -1,11 +1,20 @@
 /* Passing, mapping and handing back the segments of a pool. pool.h describes the protocol. */
 #include "pool.h"
 
+#include <semaphore.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+
+#include "wait.h"
+
+/* Older headers lack these. The call has one number on x86-64 and aarch64. */
+#define CLOSE_RANGE 436
+#ifndef CLOSE_RANGE_UNSHARE
+#define CLOSE_RANGE_UNSHARE 2
+#endif
 
 #define HUGE_PAGE_BYTES ((size_t)2 << 20)
 
@@ -80,6 +89,32 @@ bool shmt_pool_pass(int socket, unsigned char index, int descriptor) {
     return transfer(socket, (struct iovec){&index, 1}, &descriptor);
 }
 
+typedef struct {
+    int socket;
+    struct iovec bytes;
+    bool sealed;
+    shmt_block *block;
+    int error;
+    sem_t done;
+} attachment;
+
+/* Maps the segment that comes with the next bytes, and leaves those in the socket. */
+static void attach(attachment *self) {
+    int descriptor = -1;
+    if (transfer(self->socket, self->bytes, &descriptor))
+        self->block = shmt_block_map(descriptor, self->sealed);
+    self->error = self->block ? 0 : errno;
+    if (descriptor >= 0) close(descriptor);
+}
+
+/* For a process that has no descriptor left. This thread gets its own copy of the table, and frees
+ * number 0 in that. Linux has the call from 5.9 on. */
+static void *attach_on_own_thread(void *self) {
+    if (!syscall(CLOSE_RANGE, 0, 0, CLOSE_RANGE_UNSHARE)) attach(self);
+    sem_post(&((attachment *)self)->done);
+    return NULL;
+}
+
 /* A segment leaves the socket only once it is mapped, so a lack of descriptors or of memory loses
  * no message. The kernel ends a read at the byte that carries a descriptor. */
 ssize_t shmt_pool_read_socket(shmt_pool *pool, int socket) {
@@ -88,13 +123,15 @@ ssize_t shmt_pool_read_socket(shmt_pool *pool, int socket) {
     if (count <= 0) return count;
     unsigned index = bytes[count - 1] - 1u;
     if (index < SHMT_POOL_SEGMENTS) {
-        int descriptor = -1;
-        if (!transfer(socket, (struct iovec){bytes, (size_t)count}, &descriptor)) return -1;
+        attachment next = {socket, {bytes, (size_t)count}, .sealed = pool->sealed};
+        attach(&next);
+        if (next.error == EMFILE && !sem_init(&next.done, 0, 0) &&
+            !shmt_start_thread("shmt-attach", attach_on_own_thread, &next))
+            while (sem_wait(&next.done)) continue;
+        errno = next.error;
+        if (errno == EMFILE || errno == ENOMEM) return -1;
         shmt_block_drop(&pool->blocks[index]);
-        pool->blocks[index] = shmt_block_map(descriptor, pool->sealed);
-        int error = pool->blocks[index] ? 0 : errno;
-        close(descriptor);
-        if ((errno = error) == ENOMEM) return -1;
+        pool->blocks[index] = next.block;
     }
     return recv(socket, bytes, (size_t)count, MSG_DONTWAIT);
 }

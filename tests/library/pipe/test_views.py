@@ -426,9 +426,9 @@ def test_a_full_dev_shm_gives_a_copy_and_no_bus_error():
 
 
 @contextlib.contextmanager
-def no_descriptors():
+def no_descriptors(limit=3):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
     try:
         yield
     finally:
@@ -441,12 +441,14 @@ def test_a_lack_of_descriptors_loses_no_message(ends):
     put(near, b"in place")
     with no_descriptors():
         put(near, b"copied")
-        with pytest.raises(OSError, match="Too many open files"):
-            far.recv(0)
+    with no_descriptors(0), pytest.raises(OSError, match="Too many open files"):
+        far.recv(0)
     assert "ulimit -n" in near.copies.reason
     with intercepted("mmap", failing_with(errno.ENOMEM)), pytest.raises(OSError, match="memory"):
         far.recv(0)
-    assert [far.recv(0), far.recv(0)] == [b"in place", b"copied"]
+    with no_descriptors():
+        assert [far.recv(0), far.recv(0)] == [b"in place", b"copied"]
+    os.fstat(0)
 
 
 @pytest.mark.parametrize(

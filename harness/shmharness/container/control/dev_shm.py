@@ -22,14 +22,16 @@ def fill(host_device: int | None) -> bool:
     """Allocate all the free space to the ballast file. Return whether none is left."""
     _check_own(host_device)
     with open(SHM / BALLAST, "ab") as ballast:
-        space = os.statvfs(SHM)
-        try:
-            if free := space.f_bavail * space.f_frsize:
-                os.posix_fallocate(ballast.fileno(), ballast.tell(), free)
-        except OSError as error:
-            if error.errno != errno.ENOSPC:
-                raise
-    return os.statvfs(SHM).f_bavail == 0
+        for _ in range(100):  # the workload may be taking and freeing space meanwhile
+            space = os.statvfs(SHM)
+            if not (free := space.f_bavail * space.f_frsize):
+                return True
+            try:
+                os.posix_fallocate(ballast.fileno(), ballast.seek(0, os.SEEK_END), free)
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+    return False
 
 
 def empty() -> None:
