@@ -75,7 +75,7 @@ class Runs:
                 pod["metadata"]["name"]
                 for pod in self.objects("pods")
                 for each in pod["status"].get("containerStatuses", ())
-                if "shmharness.cell" in pod["metadata"].get("annotations", {})
+                if pod["spec"]["containers"][0]["name"] == "helper"
                 and (each["name"], "running" in each["state"]) == ("main", True)
             ]
 
