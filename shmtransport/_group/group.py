@@ -70,7 +70,7 @@ class Group(Closable):
         store: A `Store`, one of torch's stores, or any object with their `set`, `get`, `check`
             and `add`. It is not used after the constructor returns.
         rank: This process's rank, from 0 to `size - 1`.
-        size: The number of ranks, at most 4,096.
+        size: The number of ranks, at most 4,096, of which at most 1,024 may share memory.
         timeout: The seconds that forming the group may take, and the first value of the `timeout`
             property. `None` waits for ever.
         name: Distinguishes groups that form on one store at the same time.
@@ -85,7 +85,7 @@ class Group(Closable):
         ProtocolError: A rank runs an incompatible release.
         NoTransportError: No allowed transport works between this rank and another.
         TransportError: Another rank failed to join. The message gives its error.
-        ValueError: `rank` or `size` is out of range.
+        ValueError: `rank` or `size` is out of range, or too many ranks share memory.
     """
 
     def __init__(

@@ -37,6 +37,11 @@ def loopback_address() -> Address:
     for _, host in _listed():
         if host in ("127.0.0.1", "::1"):
             return TcpAddress(host, 0)
+    return abstract_address()
+
+
+def abstract_address() -> UnixAddress:
+    """Return a new name for a unix socket, which only this network namespace can reach."""
     return UnixAddress(f"\0shmtransport-{os.urandom(16).hex()}")
 
 

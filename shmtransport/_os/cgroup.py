@@ -31,18 +31,18 @@ class Headroom(NamedTuple):
 
 def headrooms(proc: Path = _SELF, shm: Path = Path("/dev/shm")) -> Iterator[Headroom]:
     """Yield the free memory under each limit that applies, in this cgroup and those above it."""
-    levels = list(_cgroups(proc, "memory"))
+    levels = _cgroups(proc, "memory")
     for directory, kind in levels:
         if kind == "cgroup2":  # past memory.high, a process with no swap all but stops
-            limit = min(_limit(directory / "memory.max"), _limit(directory / "memory.high"))
+            limit = min(_limit(directory, "memory.max"), _limit(directory, "memory.high"))
         else:
-            limit = _limit(directory / "memory.limit_in_bytes")
+            limit = _limit(directory, "memory.limit_in_bytes")
         is_top = kind == "cgroup" and directory == levels[-1][0]
         if limit == _NO_LIMIT and not is_top:
             continue
         stat = {
             name: int(count)
-            for name, count in map(str.split, _read(directory / "memory.stat").splitlines())
+            for name, count in map(str.split, _read(directory, "memory.stat").splitlines())
         }
         # A container sees the limit of a parent, but not what its siblings use of that.
         parents = stat.get("hierarchical_memory_limit", _NO_LIMIT) if is_top else _NO_LIMIT
@@ -54,7 +54,7 @@ def headrooms(proc: Path = _SELF, shm: Path = Path("/dev/shm")) -> Iterator[Head
 
 def may_hide_a_limit(proc: Path = _SELF) -> bool:
     """Whether a limit could apply that `headrooms` cannot see, as in a container on version 2."""
-    levels = list(_cgroups(proc, "memory"))
+    levels = _cgroups(proc, "memory")
     # Only the real root of version 2 has no type.
     return not levels or (levels[-1][0] / "cgroup.type").exists()
 
@@ -64,8 +64,8 @@ def may_buffer(held: int, more: int = 0) -> bool:
     return all(held + more <= headroom.share(held) for headroom in headrooms())
 
 
-def _limit(path: Path) -> int:
-    text = _read(path).strip()
+def _limit(directory: Path, name: str) -> int:
+    text = _read(directory, name).strip()
     return min(int(text), _NO_LIMIT) if text.isdigit() else _NO_LIMIT
 
 
@@ -77,8 +77,8 @@ def _in_use(directory: Path, kind: str, stat: dict[str, int]) -> int:
         kernels = 0
     else:  # which does not say how much of the kernel's own memory is cache
         usage, caches = "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
-        kernels = int(_read(directory / "memory.kmem.usage_in_bytes") or 0)
-    return int(_read(directory / usage) or 0) - kernels - sum(stat.get(name, 0) for name in caches)
+        kernels = int(_read(directory, "memory.kmem.usage_in_bytes") or 0)
+    return int(_read(directory, usage) or 0) - kernels - sum(stat.get(name, 0) for name in caches)
 
 
 def _charged_elsewhere(proc: Path, shm: Path, limit: int, stat: dict[str, int]) -> int:
@@ -99,7 +99,7 @@ def _charged_elsewhere(proc: Path, shm: Path, limit: int, stat: dict[str, int]) 
 @functools.cache
 def _older_files(proc: Path, shm: Path) -> list[tuple[str, float]]:
     """Return each file that is older than this container, and when the container started."""
-    if not (fields := _read(proc.parent / "1/stat").rpartition(")")[2].split()):
+    if not (fields := _read(proc.parent, "1/stat").rpartition(")")[2].split()):
         return []
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
     started = time.time() - age
@@ -123,23 +123,28 @@ def usable_cpus(proc: Path = _SELF) -> float:
     cpus = float(len(os.sched_getaffinity(0)))
     for directory, kind in _cgroups(proc, "cpu"):
         names = ["cpu.max"] if kind == "cgroup2" else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        match " ".join(_read(directory / name) for name in names).split():
+        match " ".join(_read(directory, name) for name in names).split():
             case [quota, period] if quota.isdigit():
                 cpus = min(cpus, int(quota) / int(period))
     return cpus
 
 
-def _cgroups(proc: Path, controller: str) -> Iterator[tuple[Path, str]]:
-    """Yield the directory and file system type of this cgroup, and of each visible parent."""
-    memberships = {}
-    for line in _read(proc / "cgroup").splitlines():
+def _cgroups(proc: Path, controller: str) -> list[tuple[Path, str]]:
+    """Return the directory and file system type of this cgroup, and of each visible parent."""
+    return _parse_cgroups(_read(proc, "cgroup"), _read(proc, "mountinfo"), controller)
+
+
+@functools.lru_cache(maxsize=2)  # every new ring asks, and the answer seldom changes
+def _parse_cgroups(groups: str, mounts: str, controller: str) -> list[tuple[Path, str]]:
+    memberships, levels = {}, []
+    for line in groups.splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             memberships["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
 
     if "cgroup" in memberships:  # on a host with both, the controller is in version 1
         memberships.pop("cgroup2", None)
-    for line in _read(proc / "mountinfo").splitlines():
+    for line in mounts.splitlines():
         if " - cgroup" not in line:
             continue
         fields = line.split()
@@ -147,13 +152,14 @@ def _cgroups(proc: Path, controller: str) -> Iterator[tuple[Path, str]]:
         if kind in memberships and (kind == "cgroup2" or controller in fields[-1].split(",")):
             mine = memberships[kind]
             below = mine.relative_to(root) if mine.is_relative_to(root) else PurePosixPath()
-            for level in (below, *below.parents):
-                yield mount_point / level, kind
+            levels += [(mount_point / level, kind) for level in (below, *below.parents)]
+    return levels
 
 
-def _read(path: Path) -> str:
+def _read(directory: Path, name: str) -> str:
     """Return "" for an absent or forbidden file. Other errors may hide a limit, and raise."""
     try:
-        return path.read_text(errors="surrogateescape")
+        with open(f"{directory}/{name}", "rb", buffering=0) as file:  # pathlib is far slower
+            return os.fsdecode(file.read())
     except (FileNotFoundError, PermissionError):
         return ""

@@ -22,7 +22,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from shmtransport import _errors
@@ -39,6 +39,16 @@ T = TypeVar("T")
 # Every release since 0.1.0 looks for a rank's protocol versions under these two names. If either
 # changed, ranks of different releases would time out instead of raising ProtocolError.
 _INFO_TOPIC, _VALUE_KEY = "card", "notice"
+_TOPICS = ("card", "placement", "paired")
+_RANK_0_TOPICS = (
+    "card",
+    "roster",
+    "card-list",
+    "placement",
+    "placement-list",
+    "paired",
+    "paired-list",
+)
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0002, 0.1
 # A previous claim that cannot be probed is presumed dead if it does not react within this time.
 _PREVIOUS_CLAIM_SECONDS = 2.0
@@ -59,6 +69,7 @@ class RankInfo(NamedTuple):
     cpus: list[int]
     key: str  # the secret that a rank must prove in order to connect to this one
     liveness_socket: str  # an abstract name that is open until the group closes, or fails to form
+    transports: list[str]  # those that it allows
 
 
 class _RelayedError(Exception):
@@ -68,17 +79,20 @@ class _RelayedError(Exception):
 class Rendezvous:
     """One process's claim on a rank, and its view of what the other ranks have published.
 
-    Within `participating`, call `exchange_info`, and then `publish` once for each remaining topic.
+    Within `participating`, call `exchange_info`, and then `publish` and `read_all` for each
+    remaining topic.
     """
 
-    def __init__(self, store: Any, name: str, rank: int, size: int, deadline: Deadline) -> None:
+    def __init__(
+        self, store: Any, name: str, rank: int, info: RankInfo, deadline: Deadline
+    ) -> None:
         self._store = store
         self._root = f"shmtransport/group/{name}"
         self.rank = rank
         self.deadline = deadline
-        self._info = _own_info(rank, size)
+        self._info = info
         self._numbers: dict[int, int] = {}  # the number of each rank's claim
-        self._topics = [_INFO_TOPIC, *["roster"] * (rank == 0), "address", "placement", "paired"]
+        self._topics = list(_TOPICS if rank else _RANK_0_TOPICS)
         self._cache: dict[str, Any] = {}
         self._watched: dict[int, RankInfo] = {}
         self._has_conflict = False
@@ -126,7 +140,7 @@ class Rendezvous:
             self._publish_roster()
         else:
             self._await_roster()
-        return [self._read_info(rank) for rank in range(self._info.size)]
+        return [self._watch(rank, fields) for rank, fields in enumerate(self.read_all(_INFO_TOPIC))]
 
     def _await_previous_claim(self) -> None:
         number, deadline = self._numbers[self.rank] - 1, Deadline(_PREVIOUS_CLAIM_SECONDS)
@@ -160,7 +174,7 @@ class Rendezvous:
         for rank, key in entries.items():
             self._await(rank, functools.partial(self._store.check, [key]))
             self._numbers[rank] = self._get(key)
-            self._read_info(rank)
+            self._watch(rank, self.read(_INFO_TOPIC, rank))
         # A rank may have been restarted while a later one was awaited.
         self._numbers |= {rank: self._get(key) for rank, key in entries.items()}
         self.publish([self._numbers[rank] for rank in range(self._info.size)])
@@ -187,6 +201,7 @@ class Rendezvous:
             return None
 
         self._numbers = dict(enumerate(self._await(0, find_roster)))
+        self._watch(0, self.read(_INFO_TOPIC, 0))
 
     @property
     def _own_number(self) -> int:
@@ -200,9 +215,9 @@ class Rendezvous:
         self._check_size(0, len(roster))
         return roster if roster[self.rank] == self._own_number else None
 
-    def _read_info(self, rank: int) -> RankInfo:
-        """Wait for a rank's info, and from then on watch for its death where that is possible."""
-        info = self._parse_info(rank, self.read(_INFO_TOPIC, rank))
+    def _watch(self, rank: int, fields: list[Any]) -> RankInfo:
+        """Check a rank's info, and from then on watch for its death where that is possible."""
+        info = self._parse_info(rank, fields)
         self._check_size(rank, info.size)
         self._watched.pop(rank, None)
         if self.shares_network(info):
@@ -247,6 +262,19 @@ class Rendezvous:
             self._await(rank, lambda: self._store.check([key]))
             self._cache[key] = self._get_value(key)
         return self._cache[key]
+
+    def read_all(self, topic: str) -> list[Any]:
+        """Return every rank's value on the topic, or raise any rank's error.
+
+        Rank 0 publishes the whole list, which saves the others a wait for each rank. They rely on
+        it only if it would notice any death, or if, as with the infos, every value is there.
+        """
+        if self.rank and (topic == _INFO_TOPIC or len(self._watched) == self._info.size):
+            return list(self.read(f"{topic}-list", 0))
+        values = [self.read(topic, rank) for rank in range(self._info.size)]
+        if not self.rank:
+            self.publish(values)
+        return values
 
     @contextlib.contextmanager
     def connecting_to(self, rank: int) -> Iterator[None]:
@@ -304,12 +332,14 @@ class Rendezvous:
         return content[_VALUE_KEY]
 
 
-def _own_info(rank: int, size: int) -> RankInfo:
+def own_info(rank: int, size: int, transports: Iterable[str]) -> RankInfo:
+    """Describe this process as that rank."""
     name = f"rank {rank} (pid {os.getpid()} on {os.uname().nodename!r})"
     device = os.stat(SHM_DIRECTORY).st_dev if os.path.isdir(SHM_DIRECTORY) else None
     cpus, key = sorted(os.sched_getaffinity(0)), secrets.token_hex(32)
     liveness_socket = f"\0shmtransport-{secrets.token_hex(16)}"
-    return RankInfo(VERSIONS, size, name, *interfaces.place(), device, cpus, key, liveness_socket)
+    place = interfaces.place()
+    return RankInfo(VERSIONS, size, name, *place, device, cpus, key, liveness_socket, [*transports])
 
 
 def _is_gone(info: RankInfo) -> bool:

@@ -4,12 +4,11 @@ Every rank takes the same steps. After each, it publishes a value on one topic i
 
     step                                                      publishes
     1. Learn where every rank is.                             its RankInfo
-    2. Listen for connections from higher ranks.              "address"
-    3. Join a leader's workspace, or else become a leader.    "placement"
-    4. Connect a pipe to every lower rank.                    "paired"
+    2. Listen. Join a leader's workspace, or become a leader. "placement"
+    3. Connect a pipe to every lower rank.                    "paired"
 
 Being on one host does not prove that two ranks can share memory, since they may be in different
-containers. So step 3 tries it: a rank asks each lower leader on its host for the workspace, and
+containers. So step 2 tries it: a rank asks each lower leader on its host for the workspace, and
 joins the first one that it can map. Four ranks in two isolated containers end up like this:
 
     container A              container B
@@ -22,6 +21,7 @@ kept apart, and how a rank that is killed is noticed.
 """
 
 import socket
+from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -32,23 +32,25 @@ from shmtransport._group.bootstrap.connections import (
     connect_pair,
     join_workspace,
 )
-from shmtransport._group.bootstrap.rendezvous import RankInfo, Rendezvous
+from shmtransport._group.bootstrap.rendezvous import RankInfo, Rendezvous, own_info
 from shmtransport._group.collectives import shm
 from shmtransport._group.collectives.shm import Workspace
 from shmtransport._native import Mapping
 from shmtransport._net import interfaces
 from shmtransport._net.acceptor import Acceptor
+from shmtransport._net.address import Address
 from shmtransport._net.server_socket import ServerSocket
 from shmtransport._options import Deadline, Options
 from shmtransport._os import cgroup
 from shmtransport._os.threads import refuse_green_threads
 
+_MAX_DOMAIN_RANKS = 1024  # the core's SHMT_MAX_RANKS
 _MESH_BYTES = 1 << 20  # the total size of one rank's rings in each direction
 _RING_BYTES_RANGE = (4 << 10, 256 << 10)
 
 
 class Placement(NamedTuple):
-    """Which domain a rank is in.
+    """Which domain a rank is in, and where it listens for higher ranks.
 
     A rank that joined a leader gives the workspace's transport and its description. A leader gives
     no transport, and the reason why it could not join the first leader that it tried, if any.
@@ -57,6 +59,7 @@ class Placement(NamedTuple):
     leader: int
     transport: str
     reason: str
+    addresses: list[str]
 
 
 @dataclass
@@ -77,10 +80,11 @@ def build_topology(
 ) -> Topology:
     """Take this rank through the bootstrap. If it fails, everything that it opened is closed."""
     refuse_green_threads()
-    rendezvous = Rendezvous(store, name, rank, size, Deadline(timeout))
+    me = own_info(rank, size, options.transports)
+    rendezvous = Rendezvous(store, name, rank, me, Deadline(timeout))
     with rendezvous.participating() as liveness_socket, ExitStack() as unless_formed:
         infos = rendezvous.exchange_info()
-        me, names = infos[rank], [info.name for info in infos]
+        names = [info.name for info in infos]
         host_ranks = [peer for peer, info in enumerate(infos) if info.kernel == me.kernel]
         elsewhere = [info for info in infos if not rendezvous.shares_network(info)]
         ring_bytes = min(max(_MESH_BYTES // size, _RING_BYTES_RANGE[0]), _RING_BYTES_RANGE[1])
@@ -92,18 +96,27 @@ def build_topology(
         # A rank in another network namespace cannot be passed a memfd, but may see our /dev/shm.
         needs_posix = (me.kernel, me.shm_device) in [(it.kernel, it.shm_device) for it in elsewhere]
         handler = PeerHandler(spec, options_for[rank], names, needs_posix=needs_posix)
-        address = interfaces.routable_address() if elsewhere else interfaces.loopback_address()
+        alike = not elsewhere and all(info.transports == me.transports for info in infos)
+        if alike and "uds" in me.transports:  # no pair can end up on tcp, so none need start there
+            address: Address = interfaces.abstract_address()
+        else:
+            address = interfaces.routable_address() if elsewhere else interfaces.loopback_address()
         server = ServerSocket(address, open_to_all_users=True)
         unless_formed.callback(server.close)
         with closing(Acceptor(server, handler)):
-            rendezvous.publish(interfaces.advertised(server.address))
-            mapping, placement = _find_placement(rendezvous, host_ranks, options_for)
+            if not alike:  # then take turns, so that the same ranks always form the same domains
+                for peer in host_ranks[: host_ranks.index(rank)]:
+                    rendezvous.read("placement", peer)
+            addresses = interfaces.advertised(server.address)
+            mapping, placement = _find_placement(rendezvous, host_ranks, options_for, addresses)
             if mapping:
                 unless_formed.callback(mapping.close)
             rendezvous.publish(placement)
-            placements = [Placement(*rendezvous.read("placement", peer)) for peer in range(size)]
+            placements = [Placement(*each) for each in rendezvous.read_all("placement")]
 
-            pipes = _connect_pairs(rendezvous, handler, options_for, unless_formed)
+            if max(Counter(each.leader for each in placements).values()) > _MAX_DOMAIN_RANKS:
+                raise ValueError(f"at most {_MAX_DOMAIN_RANKS} ranks of a group can share memory")
+            pipes = _connect_pairs(rendezvous, handler, placements, options_for, unless_formed)
             leader = placement.leader
             domain = [peer for peer in host_ranks if placements[peer].leader == leader]
             shared = None
@@ -123,42 +136,46 @@ def _side(host_ranks: list[int], leader: int, rank: int) -> int:
 
 
 def _find_placement(
-    rendezvous: Rendezvous, host_ranks: list[int], options_for: list[Options]
+    rendezvous: Rendezvous, host_ranks: list[int], options_for: list[Options], addresses: list[str]
 ) -> tuple[Mapping | None, Placement]:
-    """Join the first lower leader whose workspace can be mapped, or else become a leader.
-
-    The ranks of a host take turns, so that the same ranks always form the same domains.
-    """
+    """Join the first lower leader whose workspace can be mapped, or else become a leader."""
     rank = rendezvous.rank
-    lower = {n: Placement(*rendezvous.read("placement", n)) for n in host_ranks if n < rank}
+    lower = host_ranks[: host_ranks.index(rank)]
     spec, refusals = shm.spec(len(host_ranks)), []
-    for leader in (peer for peer, placement in lower.items() if placement.leader == peer):
-        addresses, side = rendezvous.read("address", leader), _side(host_ranks, leader, rank)
+    for leader in lower:
+        if (theirs := Placement(*rendezvous.read("placement", leader))).leader != leader:
+            continue
+        side = _side(host_ranks, leader, rank)
         with rendezvous.connecting_to(leader):
             mapping, attempts = join_workspace(
-                addresses, spec, side, options_for[leader], rendezvous.deadline
+                theirs.addresses, spec, side, options_for[leader], rendezvous.deadline
             )
         if mapping:
-            return mapping, Placement(leader, attempts[-1].transport, attempts[-1].reason)
+            return mapping, Placement(
+                leader, attempts[-1].transport, attempts[-1].reason, addresses
+            )
         reasons = ". ".join(f"{each.transport}: {each.reason}" for each in attempts)
         refusals.append(f"rank {rank} cannot share memory with rank {leader}. {reasons}")
-    return None, Placement(rank, "", next(iter(refusals), ""))
+    return None, Placement(rank, "", next(iter(refusals), ""), addresses)
 
 
 def _connect_pairs(
-    rendezvous: Rendezvous, handler: PeerHandler, options_for: list[Options], cleanup: ExitStack
+    rendezvous: Rendezvous,
+    handler: PeerHandler,
+    placements: list[Placement],
+    options_for: list[Options],
+    cleanup: ExitStack,
 ) -> dict[int, RankPipe]:
     """Connect to every lower rank, accept every higher one, and return the pipes by rank."""
     rank, deadline, names, pipes = rendezvous.rank, rendezvous.deadline, handler.names, {}
     for peer in range(rank):
-        addresses = rendezvous.read("address", peer)
+        addresses = placements[peer].addresses
         with rendezvous.connecting_to(peer):
             pipes[peer] = connect_pair(addresses, names[peer], rank, options_for[peer], deadline)
         cleanup.callback(pipes[peer]._abort)
     rendezvous.check_claim()
     rendezvous.publish(None)
-    for peer in range(len(names)):
-        rendezvous.read("paired", peer)
+    rendezvous.read_all("paired")
     higher = range(rank + 1, len(names))
     if not handler.paired.wait_for(lambda: len(handler.pipes) == len(higher), deadline):
         missing = (names[peer] for peer in higher if peer not in handler.pipes)

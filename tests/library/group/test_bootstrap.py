@@ -1,11 +1,13 @@
 import copy
 import gc
 import os
+from unittest import mock
 
 import pytest
 
 import shmtransport
 from shmtransport import Group
+from shmtransport._group.bootstrap import topology
 from support import CALL_TIMEOUT, run, running, with_shm
 from support.groups import LAYOUTS, DictStore, formed, on_all, outcomes
 
@@ -101,7 +103,7 @@ def test_the_timeout_bounds_the_wait_for_a_rank_that_never_comes():
 
 
 @pytest.mark.parametrize("victim", [0, 1, 2])
-@pytest.mark.parametrize("topic", ["address", "placement", "paired"])
+@pytest.mark.parametrize("topic", ["placement", "paired"])
 def test_a_rank_that_is_killed_while_the_group_forms_fails_the_others(topic, victim):
     source = """
         store = shmtransport.Store("127.0.0.1", int(sys.argv[1]))
@@ -116,6 +118,42 @@ def test_a_rank_that_is_killed_while_the_group_forms_fails_the_others(topic, vic
         errors = outcomes(lambda rank: Group(store, rank, 3, CALL_TIMEOUT), {0, 1, 2} - {victim})
     assert all(isinstance(error, shmtransport.TransportError) for error in errors)
     assert all(f"rank {victim} (pid {process.pid} " in str(error) for error in errors)
+
+
+def test_too_many_ranks_in_one_domain_are_refused_before_any_pair_connects(monkeypatch):
+    monkeypatch.setattr(topology, "_MAX_DOMAIN_RANKS", 2)
+    monkeypatch.setattr(topology, "connect_pair", pair := mock.Mock(wraps=topology.connect_pair))
+
+    def form(size, **options):
+        store = DictStore()
+        return outcomes(
+            lambda rank: Group(store, rank, size, CALL_TIMEOUT, **options).close(), range(size)
+        )
+
+    assert [repr(error) for error in form(3)] == [
+        "ValueError('at most 2 ranks of a group can share memory')"
+    ] * 3
+    assert not pair.called
+    assert form(2) + form(3, transports=["uds"]) == [None] * 5
+
+
+@pytest.mark.parametrize(
+    ("allowed", "scheme", "transport"),
+    [
+        ([None, None], "unix", "shm-memfd"),
+        ([["uds"], ["uds"]], "unix", "uds"),
+        ([["shm-memfd", "tcp"]] * 2, "tcp", "shm-memfd"),
+        ([None, ["tcp"]], "tcp", "tcp"),
+    ],
+)
+def test_ranks_skip_tcp_only_if_no_pair_can_need_it(allowed, scheme, transport):
+    def form(rank):
+        with Group(store, rank, 2, CALL_TIMEOUT, transports=allowed[rank]) as group:
+            return group.selection[1 - rank].transport
+
+    store = DictStore()
+    assert outcomes(form, range(2)) == [transport] * 2
+    assert f'"{scheme}://'.encode() in store.get("shmtransport/group//1/placement/0")
 
 
 def test_ranks_that_disagree_on_the_size_are_told():

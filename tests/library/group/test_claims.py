@@ -34,7 +34,7 @@ class Store(DictStore):
     def claim(self, rank, state="alive", over=0, size=2, **fields):
         """Claim the rank as another process, which is alive, dead, remote or still silent."""
         number = self.add(f"{ROOT}/{rank}", 1)
-        info = rendezvous._own_info(rank, size)._replace(name=f"claim {number}", **fields)
+        info = rendezvous.own_info(rank, size, [])._replace(name=f"claim {number}", **fields)
         if state == "alive":
             self.alive[rank] = self._sockets.enter_context(socket.socket(socket.AF_UNIX))
             self.alive[rank].bind(info.liveness_socket)
@@ -44,6 +44,12 @@ class Store(DictStore):
             self.put(f"{number}/card/{rank}", {"notice": info._replace(**place)})
         self.add(f"{ROOT}/{number}/over/{rank}", over)
         return number
+
+    def admit(self, numbers):
+        """Publish the roster and the list of infos, as rank 0 does."""
+        cards = [self.read(f"{n}/card/{rank}")["notice"] for rank, n in enumerate(numbers)]
+        self.put(f"{numbers[0]}/roster/0", {"notice": numbers})
+        self.put(f"{numbers[0]}/card-list/0", {"notice": cards})
 
 
 @pytest.fixture
@@ -55,7 +61,9 @@ def store(fake_time, monkeypatch):
 
 @contextlib.contextmanager
 def as_rank(store, rank, size=2, timeout=10):
-    meeting = Rendezvous(store, "name", rank, size, Deadline(timeout))
+    meeting = Rendezvous(
+        store, "name", rank, rendezvous.own_info(rank, size, []), Deadline(timeout)
+    )
     with meeting.participating() as liveness:
         yield meeting
     assert liveness.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
@@ -114,7 +122,8 @@ def test_a_rank_that_times_out_says_so_on_every_topic_that_it_owes(store, fake_t
     topics = [
         key.split("/")[4] for key, value in store.values.items() if b"TimeoutE" in bytes(value)
     ]
-    assert topics == ["roster", "address", "placement", "paired"][rank:]
+    lists = ["roster", "card-list", "placement", "placement-list", "paired", "paired-list"]
+    assert topics == (["placement", "paired"] if rank else lists)
     assert store.read(f"1/paired/{rank}")["type"] == "TimeoutError"
     assert (round(fake_time.elapsed), len(caplog.records)) == (61, 1)
     pauses = fake_time.sleeps
@@ -165,7 +174,7 @@ def test_a_rank_joins_each_new_generation_once_and_trusts_only_its_own_number(st
         lambda: store.put("2/roster/0", {"notice": [2, 7]}),
         lambda: store.claim(0, "remote"),
         object,
-        lambda: store.claim(0) and store.put("3/roster/0", {"notice": [3, 1]}),
+        lambda: store.claim(0) and store.admit([3, 1]),
     ]
 
     def take_next_step():
@@ -178,6 +187,21 @@ def test_a_rank_joins_each_new_generation_once_and_trusts_only_its_own_number(st
         assert meeting.prefix == f"{ROOT}/3"
     joins = [call.args for call in store.set.mock_calls if "joined" in call.args[0]]
     assert joins == [(f"{ROOT}/{generation}/joined/1", b"1") for generation in (2, 3, 4)]
+
+
+@pytest.mark.parametrize(("state", "read"), [("alive", ["listed"]), ("remote", [0, 1, 2])])
+def test_a_rank_relies_on_the_list_only_if_rank_0_can_see_every_death(
+    store, fake_time, state, read
+):
+    store.claim(0, size=3)
+    store.claim(2, state, size=3)
+    store.put("1/placement-list/0", {"notice": ["listed"]})
+    for rank in range(3):
+        store.put(f"1/placement/{rank}", {"notice": rank})
+    fake_time.on_sleep = lambda: store.admit([1, 1, 1])
+    with as_rank(store, 1, size=3) as meeting:
+        meeting.exchange_info()
+        assert meeting.read_all("placement") == read
 
 
 def test_a_roster_of_another_size_is_a_mismatch(store, fake_time):
@@ -194,7 +218,7 @@ def test_a_death_counts_only_if_the_value_is_still_missing(store, fake_time, has
 
     def probe_after_its_last_word(info):
         if has_published and fake_time.sleeps:
-            store.put("1/roster/0", {"notice": [1, 1]})
+            store.admit([1, 1])
         return is_gone(info)
 
     fake_time.on_sleep = store.alive[0].close
@@ -233,7 +257,7 @@ def test_another_release_matters_only_under_this_attempts_number(store):
 
 def test_a_rank_describes_itself(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", {0: {5, 2}}.get)  # 0 is this process
-    info = rendezvous._own_info(3, 4)
+    info = rendezvous.own_info(3, 4, [])
     assert (info.shm_device, set(info.cpus)) == (
         os.stat("/dev/shm").st_dev,
         os.sched_getaffinity(0),

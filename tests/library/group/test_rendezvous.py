@@ -70,17 +70,18 @@ def test_two_live_claims_on_one_rank_both_fail_and_the_next_attempt_forms(rank, 
 
 
 def test_a_second_claim_fails_a_group_that_had_all_its_ranks():
-    store, has_second_claim = DictStore(), threading.Event()
+    store, is_held_back, has_second_claim = DictStore(), threading.Event(), threading.Event()
     publish = store.set
 
     def hold_back(key, value):
         if key.endswith("placement/1"):
+            is_held_back.set()
             assert has_second_claim.wait(CALL_TIMEOUT)
         publish(key, value)
 
     store.set = hold_back
     with in_thread(outcomes, lambda rank: total(store, rank), range(2)) as pair:
-        wait_until(lambda: store.check(["shmtransport/group//1/address/1"]))
+        assert is_held_back.wait(CALL_TIMEOUT)
         with pytest.raises(MismatchError):
             total(store, 0)
         has_second_claim.set()
