@@ -14,7 +14,8 @@ class Case:
 
     Attributes:
         name: The title of its row, which `--only` matches.
-        pattern: Whether it is shown as a time, as bytes per second or as operations per second.
+        pattern: Whether it is shown as a time, as bytes or operations per second, or as the
+            share of one CPU that it takes.
         message_bytes: The size of each message or tensor.
         batch: The number of operations that are timed together.
         contenders: The names of what is compared, with `OURS` among them.
@@ -24,7 +25,7 @@ class Case:
     """
 
     name: str
-    pattern: Literal["latency", "stream", "rate"]
+    pattern: Literal["latency", "stream", "rate", "load"]
     message_bytes: int
     batch: int
     contenders: tuple[str, ...]
@@ -35,10 +36,12 @@ class Case:
     @property
     def unit(self) -> str:
         """The unit of `figure`."""
-        return {"latency": "µs", "stream": "GB/s", "rate": "k/s"}[self.pattern]
+        return {"latency": "µs", "stream": "GB/s", "rate": "k/s", "load": "% CPU"}[self.pattern]
 
     def figure(self, seconds: float) -> float:
         """Convert the time of one operation to the figure that is shown."""
+        if self.pattern == "load":
+            return 100 * seconds
         if self.pattern == "rate":
             return 1e-3 / seconds
         return seconds * 1e6 if self.pattern == "latency" else self.message_bytes / seconds / 1e9

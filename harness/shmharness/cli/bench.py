@@ -19,6 +19,8 @@ _COMPARISONS = {
     "allreduce": "Compare all_reduce with DeepSpeed, Open MPI and Gloo.",
     "training": "Compare DDP steps, send and all_reduce with Gloo, through torch.distributed.",
     "store": "Compare the store with PyTorch's TCPStore.",
+    "sparse": "Compare latency and CPU use when messages are milliseconds apart.",
+    "group": "Compare the CPU time of forming a group with Gloo's.",
     "dataloader": "Compare a DataLoader's CPU time over memfd with that over /dev/shm.",
 }
 

@@ -10,6 +10,7 @@ def test_the_store_benchmark_measures_every_contender():
     assert done.returncode == 0, done.stderr
     cases = json.loads(done.stdout)["cases"]
     assert [case["case"] for case in cases][:3] == ["sets", "gets", "set then get"]
+    assert cases[-1]["case"] == "adds, 8 clients"
     for case in cases:
         figures = {baseline["peer"]: baseline["figure"] for baseline in case["peers"]}
         assert figures.keys() == {"TCPStore", "ours on tcp"}

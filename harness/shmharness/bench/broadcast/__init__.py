@@ -13,6 +13,7 @@ from shmharness.util.errors import CannotRunError
 from shmtransport import MessageQueue
 
 VLLM = "vLLM"
+INSTALL_VLLM = "pip install --no-deps vllm, and pip install pyzmq"
 _MEASURES = ("send", "receive", "streaming")
 
 CASES = tuple(
@@ -39,7 +40,7 @@ def run(
 
     missing = {}
     if not all(map(importlib.util.find_spec, ("vllm", "zmq"))):
-        missing[VLLM] = "pip install --no-deps vllm, and pip install pyzmq"
+        missing[VLLM] = INSTALL_VLLM
         missing |= dict.fromkeys(STEPS.keys() & map(_message_of, cases), "the message is vLLM's")
     cases = [case for case in cases if _message_of(case) not in missing]
     contenders = [name for name in (OURS, VLLM, GLOO) if name not in missing]
