@@ -74,7 +74,7 @@ class Router:
         self._posted = MatchQueue[PostedReceive]()
         self._awaited: dict[int, _BlockingReceive] = {}
         self._announced_by: dict[int, Announcement] = {}
-        self._filling = RLock()  # held while a destination is written; no lock is taken under it
+        self._filling = RLock()  # held while a destination is written; taken after `_lock`
         self._unexpected_bytes = [0] * len(names)
         self._unchecked_bytes, self._is_short_of_memory = 0, False
         self._paused: set[int] = set()
@@ -184,12 +184,11 @@ class Router:
         """Keep the message that an interrupted receive was given, for the next receive."""
         if not destination:
             return
-        with self._filling:
-            if not destination.is_filled:
-                return
-        message = _message_in(destination, key)._replace(data=memoryview(bytes(destination.buffer)))
-        destination.is_filled = False
-        self._deliver(key[0], key[1], message, is_oldest=True)
+        with self._lock, self._filling:  # it may go to a posted receive, which must be idle
+            if destination.is_filled:
+                data = memoryview(bytes(destination.buffer))
+                message = _message_in(destination, key)._replace(data=data)
+                self._deliver(key[0], key[1], message, taken_from=destination)
 
     def post(self, key: Key, posted: PostedReceive) -> Entry[PostedReceive] | None:
         """Post a receive. If it has to wait, return its entry, for `cancel`."""
@@ -294,7 +293,8 @@ class Router:
         if not (receive and destination and destination.fits(announced)):
             return False
         with self._filling:
-            if receive.number not in receive.items:  # it was cancelled just now
+            # It may have ended just now, and the next blocking receive may have the same number.
+            if receive.items.get(receive.number) is not receive.item:
                 return False
             other_frame = destination.fill(self._pipes[peer])
             if destination.is_filled:
@@ -370,16 +370,18 @@ class Router:
             self._deliver(kind, tag, ReceivedMessage(peer, content))
 
     def _deliver(
-        self, kind: int, tag: int, message: ReceivedMessage, *, is_oldest: bool = False
+        self, kind: int, tag: int, message: ReceivedMessage, taken_from: Destination | None = None
     ) -> None:
-        source = message.source
+        source, cost = message.source, message.cost
         with self._lock:
             keys = [(kind, tag, source), (kind, tag, None)]
             while (entry := self._posted.oldest(keys)) and not entry.take():
                 pass
             if not entry:
-                self._unexpected.put(keys[0], message, is_oldest=is_oldest)
-                self._unexpected_bytes[source] += message.cost
+                self._unexpected.put(keys[0], message, is_oldest=taken_from is not None)
+                self._unexpected_bytes[source] += cost
+            if taken_from:  # with no call since the hand-over, so Ctrl-C cannot come between
+                taken_from.is_filled = False
         if entry:
             entry.item.task.run(lambda: entry.item.unpack(message))
         self.changed.notify()

@@ -5,6 +5,7 @@ import tracemalloc
 import pytest
 
 from shmtransport import BusyError, MismatchError, PeerDiedError
+from shmtransport._group.p2p import router
 from shmtransport._group.p2p.in_place import Announcement
 from shmtransport._group.send_recv import Receive, Send
 from shmtransport._os.tasks import Task
@@ -124,6 +125,42 @@ def test_an_interrupted_receive_gives_its_message_to_the_next(ranks, state, fake
         Receive(state, buffer := bytearray(SIZE), 1, 0, None).run(1)
     buffer[:] = bytes(SIZE)
     assert (receive(state), receive(state), ranks.router._awaited) == (A, B, {})
+
+
+@pytest.mark.parametrize("step", ["_posted.oldest", "_unexpected.put", "changed.notify"])
+def test_a_second_interrupt_neither_loses_nor_repeats_that_message(ranks, state, fake_time, step):
+    part, method = step.split(".")
+    owner = getattr(ranks.router, part)
+    original = getattr(owner, method)
+
+    def interrupt_once(*_, **__):
+        setattr(owner, method, original)
+        raise KeyboardInterrupt
+
+    def arrive_and_interrupt():
+        arrive(ranks, announcement(), A)
+        setattr(owner, method, interrupt_once)
+        raise KeyboardInterrupt
+
+    once(fake_time, arrive_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        receive(state, 1)
+    assert (receive(state), bool(ranks.router._unexpected)) == (A, False)
+    assert ranks.router._unexpected_bytes == [0, 0, 0]
+
+
+def test_a_receive_that_has_timed_out_is_not_taken_for_the_next(
+    ranks, state, fake_time, monkeypatch
+):
+    """The router's thread finds the first receive, and goes on only during the second."""
+    monkeypatch.setattr(router, "id", lambda _: 1, raising=False)  # addresses are reused
+    found, first = [], bytearray(SIZE)
+    once(fake_time, lambda: found.append(ranks.router._next_receive((USER, 0, 1))))
+    with pytest.raises(TimeoutError):
+        Receive(state, first, 1, 0, None).run(1)
+    monkeypatch.setattr(ranks.router, "_next_receive", lambda _: found[0])
+    once(fake_time, lambda: arrive(ranks, announcement(), A))
+    assert (receive(state, 1), any(first)) == (A, False)
 
 
 def test_a_receive_that_is_cancelled_at_the_last_moment_is_not_written(ranks, state, monkeypatch):
