@@ -18,7 +18,6 @@ from torch._C._distributed_c10d import AllreduceOptions, BarrierOptions, ReduceO
 from shmtransport._group.collectives.base import ALL_RANKS
 from shmtransport._group.group import Group
 from shmtransport._group.send_recv import Receive, Send
-from shmtransport._os.tasks import Task
 from shmtransport.pytorch._backend import arguments, sparse, tensors
 from shmtransport.pytorch._backend.arguments import by_rank, op_of, root_of, single
 from shmtransport.pytorch._backend.observers import is_simulated, record
@@ -64,13 +63,12 @@ class Operations(_Base):  # type: ignore[misc]
             and opts.reduceOp == _SUM
             and len(inputs) == 1
             and (buffer := memory_view(inputs[0]))
-            and (not (is_async := opts.asyncOp) or scheduler.is_better_inline(len(buffer)))
         ):
             increment_version(inputs)
             reduce, dtype = self._collectives.reduce, DTYPE_NAMES[inputs[0].dtype]
-            if is_async:  # its handle reports any error
-                task, job = Task[None](), partial(reduce, buffer, "sum", dtype, ALL_RANKS)
-                return scheduler.run_inline(Work(inputs, self._context, task), task.run, job)
+            if opts.asyncOp:
+                inline = scheduler.try_sum_inline(inputs, buffer, dtype)
+                return inline or self.allreduce_coalesced(inputs, opts)
             # torch's own functions only wait on the handle, so they can all share one. Creating a
             # handle would add about 10% to a small call.
             is_dropped = sys._getframe(1).f_globals is _C10D_GLOBALS

@@ -13,10 +13,12 @@ from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch.autograd import profiler
 
+from shmtransport._group.collectives.base import ALL_RANKS
 from shmtransport._group.collectives.shm import Workspace
 from shmtransport._group.group import Group
-from shmtransport._native import complete
+from shmtransport._native import ITEM_BYTES, complete
 from shmtransport._options import Deadline
+from shmtransport._os.tasks import Task
 from shmtransport.pytorch._backend import arguments, errors
 from shmtransport.pytorch._backend.work import CompletedWork, GroupContext, Work
 
@@ -45,18 +47,28 @@ class Scheduler:
             and not (profiler._is_profiler_enabled or _len_torch_dispatch_stack())
         )
 
-    def is_better_inline(self, size: int) -> bool:
-        """Return whether to make an asynchronous call of `size` bytes on the caller's thread.
+    def try_sum_inline(self, results: list[Tensor], buffer: memoryview, dtype: str) -> Work | None:
+        """Make an asynchronous sum on the caller's thread, or return None if it should be queued.
 
         It must not wait for a rank that is late, which may be waiting for this one's next call.
         """
-        workspace = self._collectives
-        if not isinstance(workspace, Workspace) or (
-            size > _HAND_OVER_BYTES and workspace.cpus >= 2
-        ):
-            return False
-        seconds = _HAND_OVER_SECONDS * max(size / _HAND_OVER_BYTES, 1)
-        return workspace.await_callers(min(seconds, _MAX_WAIT_SECONDS))
+        workspace, hand_overs = self._collectives, max(len(buffer) / _HAND_OVER_BYTES, 1)
+        if not isinstance(workspace, Workspace) or (hand_overs > 1 and workspace.cpus >= 2):
+            return None
+        if dtype not in ITEM_BYTES:  # the others would count on a call that is then refused
+            return None
+        seconds, turn = min(_HAND_OVER_SECONDS * hand_overs, _MAX_WAIT_SECONDS), self._worker.turn
+        try:  # without the turn, another thread's call would find the workspace busy
+            if not (turn.acquire(blocking=False) and workspace.await_callers(seconds)):
+                return None
+            task = Task[None]()  # the handle reports any error
+            job = functools.partial(workspace.reduce, buffer, "sum", dtype, ALL_RANKS)
+            return self.run_inline(Work(results, self._context, task), task.run, job)
+        finally:
+            try:  # noqa: SIM105 - Ctrl-C could land in `suppress`, before the release
+                turn.release()
+            except RuntimeError:  # another thread has it
+                pass
 
     def start(self, opts: Any, job: Callable[[], None], results: list[Tensor]) -> Work:
         """Run or queue a job, and return its handle. A synchronous job has finished by then."""

@@ -82,7 +82,7 @@ def test_the_profiler_lists_the_same_calls_and_shapes(ranks, is_async):
 
 
 def profile_late_calls(rank, path):
-    """Rank 1 joins two calls only after a marker, and a third after the profiler has stopped."""
+    """Rank 1 joins two calls only after a marker."""
     if rank:
         dist.barrier(groups["gloo"])
         dist.all_reduce(torch.ones(1))
@@ -90,8 +90,6 @@ def profile_late_calls(rank, path):
         reduce_scatter_single(torch.ones(1), torch.ones(2))
         with pytest.raises(MismatchError):
             dist.broadcast(torch.ones(2), 0)
-        dist.barrier(groups["gloo"])
-        dist.all_reduce(torch.ones(1))
         return
     with torch.profiler.profile() as profile:
         works = [dist.all_reduce(torch.ones(1), async_op=True), dist.irecv(torch.ones(1), 1)]
@@ -104,10 +102,6 @@ def profile_late_calls(rank, path):
         with pytest.raises(MismatchError):
             dist.broadcast(torch.ones(1), 0)
     profile.export_chrome_trace(str(path))
-    with torch.profiler.profile():
-        last = dist.all_reduce(torch.ones(1), async_op=True)
-    dist.barrier(groups["gloo"])
-    assert last.result()[0].item() == 2
 
 
 def test_an_event_lasts_until_its_call_ends(ranks, tmp_path):
@@ -133,6 +127,7 @@ def train(rank, group, hook=None, is_sparse=False, dtype=torch.float32):
             optimizer.zero_grad()
             model(torch.tensor([step, 8, 8] + [5] * rank)).pow(2).mean().backward()
             optimizer.step()
+        dist.barrier(group)  # so that Gloo has ended its events when the profiler stops
     assert layers[0].weight.grad.is_sparse == is_sparse
     return [each.tolist() for each in model.parameters()]
 

@@ -30,6 +30,7 @@ from shmtransport.pytorch._backend.work import (
     RecvWork,
     Work,
 )
+from support import in_thread
 from support.fakes import HeldThreads
 
 ONE, TWO, SECOND = torch.ones(1), torch.ones(2), timedelta(seconds=1)
@@ -393,6 +394,32 @@ def test_an_asynchronous_sum_runs_inline_only_if_all_ranks_are_there(
     assert [call.args[0] for call in workspace.await_callers.mock_calls] == [waits] * bool(waits)
     held.run_all()
     assert work.result()[0] is tensor
+
+
+def test_an_asynchronous_sum_holds_the_turn_and_never_waits_for_it(group, context, held):
+    def call_from_another_thread(_):
+        workspace.await_callers.side_effect = None
+        with in_thread(lambda: works.append(call())):
+            pass
+        return True
+
+    def call():
+        return operations.allreduce([torch.ones(1)], options(asyncOp=True))
+
+    group._collectives = workspace = mock.Mock(Workspace, cpus=1)
+    workspace.await_callers.side_effect = call_from_another_thread
+    operations, works = Operations(group, context), []
+    assert (call().is_completed(), works[0].is_completed()) == (True, False)
+    assert (workspace.await_callers.call_count, group._state.worker.turn._is_owned()) == (1, False)
+    held.run_all()
+    assert works[0].is_completed()
+
+
+def test_a_sum_that_will_be_refused_is_not_promised_to_the_other_ranks(group, context, held):
+    group._collectives = workspace = mock.Mock(Workspace, cpus=1)
+    tensor = torch.empty(1, dtype=torch.float8_e5m2)
+    Operations(group, context).allreduce([tensor], options(asyncOp=True))
+    workspace.await_callers.assert_not_called()
 
 
 def test_an_asynchronous_sum_that_ran_inline_raises_only_through_its_handle(group, context):
