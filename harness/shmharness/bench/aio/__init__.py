@@ -12,6 +12,7 @@ _CONTENDERS = (OURS, "unix streams")
 CASES = (
     Case("64 B round trip", "latency", 64, 500, _CONTENDERS),
     Case("64 B round trip, one CPU", "latency", 64, 500, _CONTENDERS, cpus=1),
+    Case("64 B round trip after a pause", "latency", 64, 1, _CONTENDERS),
 )
 
 

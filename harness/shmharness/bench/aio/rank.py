@@ -1,6 +1,7 @@
 """One rank of the asyncio benchmark. Rank 0 sends numbered messages, and rank 1 echoes them."""
 
 import asyncio
+import itertools
 import os
 import socket
 from collections.abc import Sequence
@@ -44,9 +45,11 @@ async def _echo(pipe: aio.Pipe | _Streams) -> float:
 
 
 async def _time(pipe: aio.Pipe | _Streams, case: Case, seconds: float) -> float:
-    messages = [number.to_bytes(case.message_bytes) for number in range(case.batch)]
-    batches = timing.Batches(seconds)
+    is_sparse, numbers = case.batch == 1, itertools.count()
+    batches = timing.Batches(seconds / 10 if is_sparse else seconds)  # pauses are not counted
     while batches.wants_more():
+        messages = [next(numbers).to_bytes(case.message_bytes) for _ in range(case.batch)]
+        await asyncio.sleep(0.001 if is_sparse else 0)  # long enough for the peer to fall asleep
         with batches:
             for message in messages:
                 await pipe.send(message)
