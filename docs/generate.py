@@ -79,7 +79,8 @@ def signature(function):
 
 
 def awaited(function):
-    return "await " if inspect.iscoroutinefunction(function) else ""
+    returns_coroutine = "Coroutine[" in str(getattr(function, "__annotations__", {}).get("return"))
+    return "await " if inspect.iscoroutinefunction(function) or returns_coroutine else ""
 
 
 def members(subject):

@@ -9,9 +9,9 @@ and then sleeps on the pipe's descriptor. The first two are skipped for as long 
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from shmtransport import _native, _objects
 from shmtransport._errors import PeerClosedError, TransportError
@@ -21,9 +21,6 @@ from shmtransport._os.unwinding import Ending, ending_after, escaping_error
 from shmtransport._pipe import pipe
 from shmtransport._selection import Selection
 from shmtransport.aio._waiters import Waiters, time_limit
-
-if TYPE_CHECKING:
-    from shmtransport._native import Buffer
 
 _READABLE, _WRITABLE = 1, 2  # as in _core/shmtransport.h
 _SLICE_SECONDS = 200e-6  # how long calls that need not wait may keep the loop from other tasks
@@ -50,6 +47,7 @@ class Pipe:
             raise
         self._turn = asyncio.Lock()
         self._senders = 0  # that have the turn, or wait for it
+        self._yielding_senders = 0  # that have yet to ask for it
         self._is_receiving = False
         self._interests = 0  # of the tasks that sleep on the descriptor
         self._slice_end = 0.0
@@ -80,7 +78,7 @@ class Pipe:
         """The counts of messages and bytes so far."""
         return self._pipe.stats
 
-    async def send(self, buffer: "Buffer", timeout: float | None = None) -> None:
+    async def send(self, buffer: "_native.Buffer", timeout: float | None = None) -> None:
         """Send a contiguous buffer as one message. Do not change it until this returns.
 
         After a cancellation or a timeout, it is never delivered, and the pipe stays usable.
@@ -102,13 +100,13 @@ class Pipe:
         await self._fetch(timeout)
         return self._pipe.recv_object(0)
 
-    async def close(self, timeout: float | None = None) -> None:
+    def close(self, timeout: float | None = None) -> Coroutine[Any, Any, None]:
         """Deliver what was sent, and close. Tasks that wait on this end get `ClosedError`.
 
         The peer gets `PeerDiedError` if an exception or a cancellation is passing through the
         caller. Only `tcp` has to wait. If that is cancelled, call this again to wait for the rest.
         """
-        await self._close_after(escaping_error(), timeout)
+        return self._close_after(escaping_error(), timeout)  # a task of its own would not see it
 
     async def __aenter__(self) -> Self:
         return self
@@ -128,16 +126,20 @@ class Pipe:
         except PeerClosedError:
             raise StopAsyncIteration from None
 
-    async def _send(self, parts: tuple["Buffer", ...], timeout: float | None) -> None:
+    async def _send(self, parts: tuple[Any, ...], timeout: float | None) -> None:
         # Before the turn, or every other sender would queue, and each take an iteration to send.
-        if monotonic() > self._slice_end:
-            await self._end_slice()
-        is_first = not self._senders
-        if is_first:
+        if self._yielding_senders or monotonic() > self._slice_end:
+            self._yielding_senders += 1  # so that no later send overtakes this one
+            try:
+                await self._end_slice()
+            finally:
+                self._yielding_senders -= 1
+        if is_first := not self._senders:
             self._pipe._abandon()  # whatever a cancelled send left unfinished
             if self._pipe._offer(parts, 0):
                 return
-        views = [_pin(part) for part in parts]
+        # A view keeps other tasks from resizing a buffer. An array of dates cannot give one.
+        views = [part if hasattr(part, "dtype") else memoryview(part) for part in parts]
         self._senders += 1
         try:
             async with time_limit(timeout), self._turn:
@@ -167,7 +169,10 @@ class Pipe:
             self._is_receiving = False
 
     def _try_fetch(self) -> bool:
-        return self._pipe._peek() is not None and self._pipe.poll()
+        is_whole = self._pipe._peek() is not None and self._pipe.poll()
+        if self._interests:  # a message from `reserve` reads the socket, with a sender's wake-up
+            self._pipe._arm(self._interests)
+        return is_whole
 
     async def _repeat(self, attempt: Callable[[], bool], interest: int) -> None:
         while True:
@@ -184,8 +189,8 @@ class Pipe:
 
     async def _poll(self, interest: int) -> bool:
         """Return whether the ring gets ready soon, which saves both ends a wake-up."""
-        if self._polls_to_skip or not self.ring_bytes:
-            self._polls_to_skip = max(self._polls_to_skip - 1, 0)
+        self._polls_to_skip -= 1
+        if self._polls_to_skip >= 0 or not self.ring_bytes:
             return False
         end = monotonic() + _POLL_SECONDS
         while True:
@@ -223,8 +228,3 @@ class Pipe:
             if not has_failed:  # raising would hide `error`
                 raise
         self._pipe._close_after(error, 0)  # which reports what is still not delivered
-
-
-def _pin(buffer: Any) -> Any:
-    """Return a view, so that no task can resize the buffer between two pieces of its message."""
-    return buffer if hasattr(buffer, "dtype") else memoryview(buffer)  # dates have no memoryview

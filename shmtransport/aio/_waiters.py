@@ -1,8 +1,6 @@
 """Waiting for a descriptor in the running event loop."""
 
 import asyncio
-import functools
-from collections.abc import Callable
 
 from shmtransport._options import Deadline
 
@@ -21,31 +19,28 @@ class Waiters:
     def __init__(self, descriptor: int, *, for_writing: bool = False) -> None:
         self._descriptor, self._for_writing = descriptor, for_writing
         self._futures: list[asyncio.Future[None]] = []
-        self._unregister: Callable[[], object] = object
 
     async def wait(self) -> None:
-        """Return when the descriptor is ready, or at a call of `wake`."""
+        """Return when the descriptor is ready, at a call of `wake`, or early."""
         loop = asyncio.get_running_loop()
         if not self._futures:
             add = loop.add_writer if self._for_writing else loop.add_reader
-            remove = loop.remove_writer if self._for_writing else loop.remove_reader
             add(self._descriptor, self.wake)
-            self._unregister = functools.partial(remove, self._descriptor)
+        elif self._futures[0].get_loop() is not loop:
+            raise RuntimeError("a task of another event loop is waiting on this pipe or listener")
         self._futures.append(future := loop.create_future())
         try:
             await future
         finally:
-            if future in self._futures:
-                self._remove(future)
+            if future in self._futures:  # it was cancelled, and the others wait again
+                self.wake()
 
     def wake(self) -> None:
         """Wake every task. Call this before the descriptor is closed."""
-        for future in self._futures.copy():
-            self._remove(future)
-            if not future.cancelled():
-                future.set_result(None)
-
-    def _remove(self, future: asyncio.Future[None]) -> None:
-        self._futures.remove(future)
-        if not self._futures:
-            self._unregister()
+        futures, self._futures = self._futures, []
+        if futures and not (loop := futures[0].get_loop()).is_closed():
+            remove = loop.remove_writer if self._for_writing else loop.remove_reader
+            remove(self._descriptor)
+            for future in futures:
+                if not future.cancelled():
+                    future.set_result(None)

@@ -22,6 +22,7 @@ def _run_in_loop(test, new_loop, **arguments):
         runner.run(asyncio.sleep(0))
         before = _descriptors()
         runner.run(asyncio.wait_for(test(**arguments), CALL_TIMEOUT))
+        runner.run(loop.shutdown_default_executor())  # whose threads may have files open
         assert not problems
         if isinstance(loop, asyncio.SelectorEventLoop):
             assert len(loop._selector.get_map()) == 1  # the loop's own wake-up

@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import random
+import select
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import shmtransport
+import support
 from shmtransport import BusyError, ClosedError, PeerClosedError, PeerDiedError, aio
 from shmtransport.aio import _pipe
-from support import CLOG, KEY, running
+from support import CALL_TIMEOUT, CLOG, KEY, running
 from support.aio import asleep, cancel, connected, listen, until
 
 LARGE = random.Random(0).randbytes(1 << 20) * 12
@@ -146,6 +149,55 @@ async def test_tasks_that_send_at_once_take_turns(transport):
         assert [each for each in messages if each[0] == number] == wanted
 
 
+async def test_messages_arrive_in_the_order_of_the_calls(monkeypatch):
+    async def send(seed):
+        for pauses in random.Random(seed).choices(range(3), k=100):
+            await near.send_object(next(numbers))
+            for _ in range(pauses):
+                await asyncio.sleep(0)
+
+    async with connected("shm-memfd") as (near, far):
+        numbers, clock = itertools.count(), itertools.count(step=_pipe._SLICE_SECONDS / 10)
+        monkeypatch.setattr(_pipe, "monotonic", clock.__next__)
+        await asyncio.gather(*map(send, range(3)))
+        assert [await far.recv_object() for _ in range(300)] == list(range(300))
+
+
+async def test_receiving_a_reserved_message_does_not_use_up_a_senders_wake_up(monkeypatch):
+    monkeypatch.setattr(_pipe, "_SLICE_SECONDS", math.inf)
+    async with connected("shm-memfd") as (near, far):
+        message = bytes(near.ring_bytes)
+        sending = await asleep(near, near.send(message))
+        far._pipe.poll()  # which makes space, and says so on the socket that passes the segment
+        with far._pipe.reserve(1 << 20):
+            pass
+        assert len(await near.recv()) == 1 << 20
+        assert far._pipe.copies.sent == 0
+        assert select.select([near._waiters._descriptor], [], [], 0)[0]
+        assert await far.recv() == message
+        await sending
+
+
+def test_a_pipe_closes_after_a_loop_was_closed_under_a_waiting_task():
+    with support.connected("shm-memfd") as (blocking, far):
+        near, loop = aio.Pipe(blocking), asyncio.new_event_loop()
+        loop.set_exception_handler(lambda *_: None)  # it reports the task that never ended
+        loop.run_until_complete(asleep(near, near.recv()))
+        loop.close()
+        asyncio.run(near.close())
+        with pytest.raises(PeerClosedError):
+            far.recv()
+
+
+async def test_a_second_loop_cannot_wait_at_the_same_time():
+    async with connected("shm-memfd") as (near, far):
+        task = await asleep(near, near.recv())
+        with pytest.raises(RuntimeError, match="another event loop"):
+            await asyncio.to_thread(asyncio.run, near.send(CLOG, CALL_TIMEOUT))
+        await far.send(b"fine")
+        assert await task == b"fine"
+
+
 @each_kind
 async def test_a_step_copies_little_even_where_the_ring_holds_it_all(transport, monkeypatch):
     monkeypatch.setattr(_pipe, "_SLICE_SECONDS", -1)
@@ -276,6 +328,13 @@ async def in_finally(pipe):
         await pipe.close()
 
 
+async def shielded(pipe):
+    try:
+        await pipe.recv()
+    finally:
+        await asyncio.shield(pipe.close())  # in a task of its own, as with gather and wait_for
+
+
 async def in_except(pipe):
     try:
         await pipe.recv()
@@ -285,13 +344,19 @@ async def in_except(pipe):
 
 @pytest.mark.parametrize(
     ("use", "error"),
-    [(in_block, PeerDiedError), (in_finally, PeerDiedError), (in_except, PeerClosedError)],
+    [
+        (in_block, PeerDiedError),
+        (in_finally, PeerDiedError),
+        (shielded, PeerDiedError),
+        (in_except, PeerClosedError),
+    ],
 )
 async def test_a_task_that_is_cut_short_does_not_look_finished(use, error):
     async with connected("shm-memfd") as (near, far):
-        (await asleep(near, use(near))).cancel()
+        (task := await asleep(near, use(near))).cancel()
         with pytest.raises(error):
             await far.recv()
+        await asyncio.wait([task])
 
 
 async def fill(pipe):
