@@ -1,5 +1,6 @@
 """One rank of the group benchmark. It starts with its modules imported, so they are not timed."""
 
+import gc
 import time
 from multiprocessing.queues import SimpleQueue
 from typing import Any
@@ -15,6 +16,7 @@ dist: Any = torch.distributed
 
 def form(me: Rank, ports: "SimpleQueue[int]", contender: str) -> float:
     """Return the CPU seconds that all ranks take to open a store and form a group on it."""
+    gc.freeze()  # or a collection would copy every page of torch's objects, which ranks inherit
     began, open_store = time.process_time(), Store if contender == OURS else dist.TCPStore
     store = open_store("127.0.0.1", ports.get() if me.rank else 0, None, not me.rank)
     for _ in range(0 if me.rank else me.size - 1):
