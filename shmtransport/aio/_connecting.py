@@ -6,7 +6,7 @@ import errno
 import select
 import socket
 from collections.abc import Coroutine, Iterable
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
 
 from shmtransport._net.address import Address, parse_address
 from shmtransport._net.control import Driver, Wait
@@ -33,11 +33,9 @@ class _LoopDriver(Driver):
             async with asyncio.timeout(deadline.left()):
                 while True:
                     wait: Wait = steps.send(None)
-                    for_writing = wait.events == select.POLLOUT
-                    await Waiters(wait.sock.fileno(), for_writing=for_writing).wait()
+                    await Waiters(wait.sock.fileno(), writes=wait.events == select.POLLOUT).wait()
         except StopIteration as end:
-            result: T = end.value
-            return result
+            return cast("T", end.value)
         except TimeoutError:
             raise TimeoutError(errno.ETIMEDOUT, "no answer") from None
         finally:

@@ -46,8 +46,7 @@ class Pipe:
             blocking._abort()
             raise
         self._turn = asyncio.Lock()
-        self._senders = 0  # that have the turn, or wait for it
-        self._yielding_senders = 0  # that have yet to ask for it
+        self._senders = self._yielding_senders = 0  # that have asked for the turn, or are about to
         self._is_receiving = False
         self._interests = 0  # of the tasks that sleep on the descriptor
         self._slice_end = 0.0

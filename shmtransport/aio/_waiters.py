@@ -16,15 +16,15 @@ class Waiters:
     A loop takes one callback for each descriptor, so they share that, and all wake together.
     """
 
-    def __init__(self, descriptor: int, *, for_writing: bool = False) -> None:
-        self._descriptor, self._for_writing = descriptor, for_writing
+    def __init__(self, descriptor: int, *, writes: bool = False) -> None:
+        self._descriptor, self._writes = descriptor, writes
         self._futures: list[asyncio.Future[None]] = []
 
     async def wait(self) -> None:
         """Return when the descriptor is ready, at a call of `wake`, or early."""
         loop = asyncio.get_running_loop()
         if not self._futures:
-            add = loop.add_writer if self._for_writing else loop.add_reader
+            add = loop.add_writer if self._writes else loop.add_reader
             add(self._descriptor, self.wake)
         elif self._futures[0].get_loop() is not loop:
             raise RuntimeError("a task of another event loop is waiting on this pipe or listener")
@@ -39,7 +39,7 @@ class Waiters:
         """Wake every task. Call this before the descriptor is closed."""
         futures, self._futures = self._futures, []
         if futures and not (loop := futures[0].get_loop()).is_closed():
-            remove = loop.remove_writer if self._for_writing else loop.remove_reader
+            remove = loop.remove_writer if self._writes else loop.remove_reader
             remove(self._descriptor)
             for future in futures:
                 if not future.cancelled():
