@@ -198,8 +198,6 @@ class Endpoint:
         """Wait until at most that many references are unread. Return False after a timeout."""
     def _recv_view(self, timeout: float | None, /) -> memoryview:
         """Like `recv`, but return a read-only view, of the peer's segment if there is one."""
-    def _views_copied(self) -> int:
-        """Return how many of those views were of a copy."""
     def _recv_object(self, timeout: float | None = None) -> Any:
         """Unpickle the next message. One that is not a plain pickle goes to `self._load`."""
     def _join_loop(self) -> int:
@@ -226,8 +224,8 @@ class Endpoint:
         """Return the bytes that a receive would allocate now, or None if nothing has arrived."""
     def _pending_bytes(self) -> int:
         """Return the bytes that are allocated for a message that has not been taken yet."""
-    def _counters(self) -> tuple[int, int, int, int]:
-        """Return the messages and bytes sent, and then the messages and bytes received."""
+    def _counters(self) -> tuple[int, int, int, int, int]:
+        """Return the messages and bytes sent, those received, and the views of a copy."""
 
 class Fanout:
     """The writer's end of a ring with several readers. It takes over the mapping of side 0.
@@ -253,7 +251,7 @@ class Fanout:
         """
     def _offer(self, buffers: tuple[Buffer, ...], timeout: float | None = None) -> bool: ...
     def _progress(self) -> int: ...
-    def _counters(self) -> tuple[int, int, int, int]: ...
+    def _counters(self) -> tuple[int, int, int, int, int]: ...
     def _close(self, timeout: float | None, finished: bool, /) -> None: ...
     def _abort(self) -> None: ...
 

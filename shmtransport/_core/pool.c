@@ -10,13 +10,8 @@
 
 #include "wait.h"
 
-/* Older headers lack these. The call has one number on x86-64 and aarch64. */
-#define CLOSE_RANGE 436
-#ifndef CLOSE_RANGE_UNSHARE
-#define CLOSE_RANGE_UNSHARE 2
-#endif
-
-#define HUGE_PAGE_BYTES ((size_t)2 << 20)
+/* Older headers lack this call and its flag. It has one number on x86-64 and aarch64. */
+enum { CLOSE_RANGE = 436, UNSHARE_TABLE = 2 };
 
 void *shmt_aligned_hint(size_t size) {
     if (size < HUGE_PAGE_BYTES) return NULL;
@@ -110,7 +105,7 @@ static void attach(attachment *self) {
 /* For a process that has no descriptor left. This thread gets its own copy of the table, and frees
  * number 0 in that. Linux has the call from 5.9 on. */
 static void *attach_on_own_thread(void *self) {
-    if (!syscall(CLOSE_RANGE, 0, 0, CLOSE_RANGE_UNSHARE)) attach(self);
+    if (!syscall(CLOSE_RANGE, 0, 0, UNSHARE_TABLE)) attach(self);
     sem_post(&((attachment *)self)->done);
     return NULL;
 }
@@ -149,9 +144,9 @@ shmt_status shmt_pool_resolve(shmt_pool *pool, int socket, shmt_reference refere
         if (count < 0 && (errno == EMFILE || errno == ENOMEM)) return SHMT_SYSTEM_ERROR;
         if (count <= 0) return SHMT_CORRUPT;
     }
-    pool->incoming =
-        (shmt_lease){pool->blocks[reference.index], reference.ticket, reference.length};
-    pool->incoming.block->holders++;
+    shmt_block *block = pool->blocks[reference.index];
+    block->holders++; /* first, because the child of another thread's fork drops `incoming` */
+    pool->incoming = (shmt_lease){block, reference.ticket, reference.length};
     return SHMT_OK;
 }
 

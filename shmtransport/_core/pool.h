@@ -12,6 +12,7 @@
 
 #include "shmtransport.h"
 
+#define HUGE_PAGE_BYTES ((size_t)2 << 20)
 #define SHMT_POOL_SEGMENTS 8
 /* A reference is a message of one record, with these bits set in its length. */
 #define SHMT_REFERENCE_MARK (UINT64_C(0xc3) << 56)

@@ -3,7 +3,6 @@
 import contextlib
 import pickle
 import socket
-import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -14,7 +13,7 @@ from shmtransport._os.forks import no_fork
 from shmtransport._os.segments import unavailable_on_error
 from shmtransport._os.unwinding import Ending, escaping_error
 from shmtransport._os.waiting import WaitLogger, call_last
-from shmtransport._pipe.pool import Pool, Slot
+from shmtransport._pipe.pool import Pool, Slot, keep_memory
 from shmtransport._protocol.handshake import AgreedOptions
 from shmtransport._selection import Selection, UnavailableError
 from shmtransport._transports.base import Negotiated
@@ -131,12 +130,12 @@ class Pipe(_native.Endpoint, Closable):
     @property
     def stats(self) -> Stats:
         """The counts of messages and bytes so far."""
-        return Stats(*self._counters())
+        return Stats(*self._counters()[:4])
 
     @property
     def copies(self) -> Copies:
         """The counts of messages that `reserve` and `recv_view` copied, and the last reason."""
-        return Copies(self._sends_copied, self._views_copied(), self._why_copied)
+        return Copies(self._sends_copied, self._counters()[4], self._why_copied)
 
     @property
     def closed(self) -> bool:
@@ -207,19 +206,19 @@ class Pipe(_native.Endpoint, Closable):
         self._progress()  # raises if this end is closed
         if length > self._agreed.max_message_bytes:
             raise self._failure("too-large", length)
-        slot, reason = None, ""
+        slot, buffer, reason = None, memoryview(bytearray()), ""
         try:
-            slot, buffer = (
-                self._lend(length, deadline) if length else (None, memoryview(bytearray()))
-            )
+            if length:
+                slot, buffer = self._lend(length, deadline)
         except UnavailableError as error:
             buffer, reason = memoryview(bytearray(length)), str(error)
         timeout, memory = deadline.left(), buffer.obj
-        # `torch.frombuffer` keeps the view but does not lock it, so the memory outlives a release.
-        weakref.finalize(buffer, id, memory).atexit = False
-        yield buffer
-        with contextlib.suppress(BufferError):
-            buffer.release()
+        keep_memory(buffer)
+        try:
+            yield buffer
+        finally:
+            with contextlib.suppress(BufferError):
+                buffer.release()
         try:
             with unavailable_on_error("map the segment again"):
                 if slot:
@@ -281,8 +280,11 @@ class Pipe(_native.Endpoint, Closable):
         self._close_after(escaping_error(), timeout)
 
     def _end(self, ending: Ending, timeout: float | None) -> None:
-        self._pool.close()
-        self._close(timeout, ending is Ending.FINISHED)
+        try:
+            self._close(timeout, ending is Ending.FINISHED)
+        finally:
+            if self.closed:  # or a block of `reserve` could send a message that lacks later writes
+                self._pool.close()
 
     @property
     def _holds_what_it_sent(self) -> bool:  # type: ignore[override]

@@ -1,6 +1,8 @@
 """The segments in which one end of a pipe writes messages in place. See `_core/pool.h`."""
 
 import contextlib
+import functools
+import weakref
 
 from shmtransport import _native
 from shmtransport._options import Deadline
@@ -13,6 +15,13 @@ from shmtransport._transports import segment_transfer, shm
 MAX_BYTES = 1 << 30  # of all of a pool's segments
 _GRANULE_BYTES = 64 << 10  # sizes are rounded up, so that a slightly longer message fits too
 _RETRY_SECONDS = 1.0  # a refusal costs as much as reserving all that does fit
+_kept: dict[int, object] = {}
+
+
+def keep_memory(view: memoryview) -> None:
+    """Let the memory outlive a release, as `torch.frombuffer` keeps a view but does not lock it."""
+    # The callback is a C function. In one of Python's, Ctrl-C would be lost, and the segment too.
+    _kept[id(view)] = view.obj, weakref.ref(view, functools.partial(_kept.pop, id(view)))
 
 
 class Slot(_native.Slot):

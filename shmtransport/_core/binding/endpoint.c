@@ -126,12 +126,8 @@ static PyObject *endpoint_detach(Endpoint *self, PyObject *Py_UNUSED(ignored)) {
 
 PyObject *endpoint_counters(Endpoint *self, PyObject *Py_UNUSED(ignored)) {
     typedef unsigned long long K;
-    return Py_BuildValue("KKKK", (K)self->messages_sent, (K)self->bytes_sent,
-                         (K)self->messages_received, (K)self->bytes_received);
-}
-
-static PyObject *endpoint_views_copied(Endpoint *self, PyObject *Py_UNUSED(ignored)) {
-    return PyLong_FromUnsignedLongLong(self->views_copied);
+    return Py_BuildValue("KKKKK", (K)self->messages_sent, (K)self->bytes_sent,
+                         (K)self->messages_received, (K)self->bytes_received, (K)self->views_copied);
 }
 
 PyObject *endpoint_progress(Endpoint *self, PyObject *Py_UNUSED(ignored)) {
@@ -190,7 +186,6 @@ static PyMethodDef methods[] = {
     METHOD("_offer", endpoint_offer, FAST, NULL),
     METHOD("_recv_object", endpoint_recv_object, FAST, NULL),
     METHOD("_recv_view", endpoint_recv_view, METH_O, NULL),
-    METHOD("_views_copied", endpoint_views_copied, METH_NOARGS, NULL),
     METHOD("_pass_slot", endpoint_pass_slot, METH_VARARGS, NULL),
     METHOD("_send_slot", endpoint_send_slot, METH_VARARGS, NULL),
     METHOD("_await_reader", endpoint_await_reader, METH_VARARGS, NULL),

@@ -8,8 +8,6 @@
 
 #include <sys/mman.h>
 
-#define HUGE_PAGE_BYTES ((uintptr_t)2 << 20)
-
 static shmt_status try_peek(shmt_channel *channel, Operation *operation) {
     return shmt_peek(channel, &operation->length);
 }

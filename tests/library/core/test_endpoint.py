@@ -41,7 +41,7 @@ def test_arguments_go_by_position_or_by_name():
     assert far.poll(timeout=None) is True
     assert far.recv(timeout=0) == b"a"
     assert far.recv_into(timeout=0, buffer=bytearray(2)) == 2
-    assert (near._counters(), far._counters()) == ((3, 4, 0, 0), (0, 0, 2, 3))
+    assert (near._counters(), far._counters()) == ((3, 4, 0, 0, 0), (0, 0, 2, 3, 0))
     assert near._progress() == 4
 
 

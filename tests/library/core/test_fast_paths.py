@@ -215,7 +215,7 @@ def test_a_plain_value_of_up_to_512_bytes_needs_no_pickler(queue, value, length)
     message = reader.recv(0)
     assert repr(pickle.loads(message)) == repr(value)
     assert (None if pickled else len(message)) == length
-    assert sender._sole_ring._counters() == (1, len(message), 0, 0)
+    assert sender._sole_ring._counters() == (1, len(message), 0, 0, 0)
     assert not sender.delivered
 
 

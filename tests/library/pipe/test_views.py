@@ -21,6 +21,7 @@ from shmtransport._os import cgroup, segments
 from shmtransport._pipe import pool
 from support import CALL_TIMEOUT, connected, in_thread, listen, run, running, wait_until, with_shm
 from support.intercept import failing_with, intercepted
+from support.interrupts import Storm, interrupt
 from support.native import End, ProblemError
 from support.rings import with_segment
 
@@ -132,8 +133,10 @@ def test_an_event_loop_copies_a_message_in_steps(ends):
 def test_nothing_is_sent_after_an_exception(pipes):
     near, far = pipes
     for _ in range(2 * SLOTS):
-        with contextlib.suppress(KeyError), near.reserve(100):
+        with contextlib.suppress(KeyError), near.reserve(100) as buffer:
             raise KeyError
+    with pytest.raises(ValueError, match="released"):
+        buffer[0] = 0
     put(near, b"next")
     assert far.recv(CALL_TIMEOUT) == b"next"
     assert near.copies.sent == (near.ring_bytes is None)
@@ -236,6 +239,50 @@ def test_a_timeout_at_the_end_of_the_block_sends_nothing(ends):
     with pytest.raises(TimeoutError):
         put(near, b"late", 0)
     assert not any(far.recv(0) for _ in range(near.stats.messages_sent))
+    churn(near, far)
+
+
+def test_a_close_that_fails_does_not_tear_a_message(ends):
+    near, far = ends
+    with near.reserve(2) as buffer:
+        buffer[0] = 1
+        with pytest.raises(ValueError, match="NaN"):
+            near.close(float("nan"))
+        buffer[1] = 2
+    assert far.recv(0) == b"\1\2"
+
+
+def test_ctrl_c_in_reserve_loses_no_segment(ends):
+    near, far = ends
+    for _ in range(SLOTS):
+        put(near, b"makes a segment")
+    assert all(far.recv(0) for _ in range(SLOTS))
+    with Storm() as storm:
+        for number in range(1000):
+            storm.retry(put, near, message := number.to_bytes(2) * 100)
+            assert far.recv(0) == message
+            while far.poll():  # an interrupt came just after the send
+                assert far.recv(0) == message
+    gc.collect()
+    assert storm.count
+    assert None not in [slot.room() for slot in near._pool._slots.values()]
+
+
+@pytest.mark.parametrize("size", [100, 100_000])
+def test_ctrl_c_in_recv_view_loses_nothing(pipes, size):
+    near, far = pipes
+    messages = [number.to_bytes(2) * (size // 2) for number in range(300)]
+    with in_thread(lambda: [put(near, each) for each in messages]), Storm() as storm:
+        for message in messages:
+            assert storm.retry(far.recv_view(CALL_TIMEOUT).__enter__) == message
+
+
+def test_ctrl_c_while_reserve_waits_sends_nothing(ends):
+    near, far = ends
+    for _ in range(SLOTS):
+        put(near, bytes(2 * MIB))
+    interrupt(put, near, b"x" * 2 * MIB, None)
+    assert not any(far.recv(0)[0] for _ in range(SLOTS))
     churn(near, far)
 
 
@@ -343,13 +390,14 @@ class TestForks:
         assert far.recv(0) == b"\1"
 
     def test_a_child_keeps_no_idle_segment(self, ends):
-        churn(*ends)
+        put(ends[0], b"x")
+        inode = inode_of(get(ends[1]))
 
         def has_none():
             with open("/proc/self/maps") as maps:
-                return "memfd:shmtransport" not in maps.read()
+                return not any("memfd:" in line and line.split()[4] == inode for line in maps)
 
-        gc.collect()
+        assert not has_none()
         with forked(has_none):
             pass
 
@@ -409,7 +457,8 @@ def test_a_memory_limit_gives_a_copy_and_is_asked_again_later(ends, monkeypatch)
 
 def test_a_full_dev_shm_gives_a_copy_and_no_bus_error():
     source = """
-        with shmtransport.listen("unix://@full", transports=["shm-posix"]) as listener:
+        address = f"unix://@test-{os.urandom(8).hex()}"
+        with shmtransport.listen(address, transports=["shm-posix"]) as listener:
             near, far = shmtransport.connect(listener.address), listener.accept()
         with near.reserve(100_000) as buffer:
             print(os.listdir("/dev/shm"))
