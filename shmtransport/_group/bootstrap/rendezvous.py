@@ -39,16 +39,9 @@ T = TypeVar("T")
 # Every release since 0.1.0 looks for a rank's protocol versions under these two names. If either
 # changed, ranks of different releases would time out instead of raising ProtocolError.
 _INFO_TOPIC, _VALUE_KEY = "card", "notice"
-_TOPICS = ("card", "placement", "paired")
-_RANK_0_TOPICS = (
-    "card",
-    "roster",
-    "card-list",
-    "placement",
-    "placement-list",
-    "paired",
-    "paired-list",
-)
+_TOPICS = ["card", "placement", "paired"]
+_RANK_0_TOPICS = [each for topic in _TOPICS for each in (topic, f"{topic}-list")]
+_RANK_0_TOPICS.insert(1, "roster")
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0002, 0.1
 # A previous claim that cannot be probed is presumed dead if it does not react within this time.
 _PREVIOUS_CLAIM_SECONDS = 2.0
@@ -66,7 +59,7 @@ class RankInfo(NamedTuple):
     kernel: str  # this and `network` are from `interfaces.place`
     network: int
     shm_device: int | None  # the device of /dev/shm
-    cpus: list[int]
+    cpus: int  # a bit mask, which keeps the list of all infos under TCPStore's 8 MiB
     key: str  # the secret that a rank must prove in order to connect to this one
     liveness_socket: str  # an abstract name that is open until the group closes, or fails to form
     transports: list[str]  # those that it allows
@@ -127,7 +120,7 @@ class Rendezvous:
 
     def _publish_error(self, kind: str, message: str) -> None:
         with contextlib.suppress(Exception):  # the store may be what failed
-            for topic in self._topics:
+            for topic in [*self._topics, "error"]:
                 self._set(self._key(topic, self.rank), {"error": message, "type": kind})
             # Unlike `set`, this waits for a response, so the store has the error before we exit.
             self._store.add(self._key("over", self.rank), _OVER + _CONFLICT * self._has_conflict)
@@ -270,7 +263,8 @@ class Rendezvous:
         it only if it would notice any death, or if, as with the infos, every value is there.
         """
         if self.rank and (topic == _INFO_TOPIC or len(self._watched) == self._info.size):
-            return list(self.read(f"{topic}-list", 0))
+            with contextlib.suppress(TimeoutError):  # the reads below then name the late rank
+                return list(self.read(f"{topic}-list", 0))
         values = [self.read(topic, rank) for rank in range(self._info.size)]
         if not self.rank:
             self.publish(values)
@@ -283,8 +277,7 @@ class Rendezvous:
             yield
         except ConnectionRefusedError:
             if rank in self._watched:
-                self.read("paired", rank)
-                raise self._death_of(rank) from None
+                self.read("error", rank)
             raise
 
     def _await(self, rank: int, poll: Callable[[], T | None]) -> T:
@@ -336,7 +329,7 @@ def own_info(rank: int, size: int, transports: Iterable[str]) -> RankInfo:
     """Describe this process as that rank."""
     name = f"rank {rank} (pid {os.getpid()} on {os.uname().nodename!r})"
     device = os.stat(SHM_DIRECTORY).st_dev if os.path.isdir(SHM_DIRECTORY) else None
-    cpus, key = sorted(os.sched_getaffinity(0)), secrets.token_hex(32)
+    cpus, key = sum(1 << cpu for cpu in os.sched_getaffinity(0)), secrets.token_hex(32)
     liveness_socket = f"\0shmtransport-{secrets.token_hex(16)}"
     place = interfaces.place()
     return RankInfo(VERSIONS, size, name, *place, device, cpus, key, liveness_socket, [*transports])

@@ -104,9 +104,6 @@ def build_topology(
         server = ServerSocket(address, open_to_all_users=True)
         unless_formed.callback(server.close)
         with closing(Acceptor(server, handler)):
-            if not alike:  # then take turns, so that the same ranks always form the same domains
-                for peer in host_ranks[: host_ranks.index(rank)]:
-                    rendezvous.read("placement", peer)
             addresses = interfaces.advertised(server.address)
             mapping, placement = _find_placement(rendezvous, host_ranks, options_for, addresses)
             if mapping:
@@ -123,9 +120,9 @@ def build_topology(
             if len(domain) > 1 and (mapping := mapping or handler.mapping):
                 ranks = [(_side(host_ranks, leader, peer), names[peer]) for peer in domain]
                 # The ranks whose CPU affinities overlap split those CPUs between them.
-                sharers = sum(bool(set(infos[peer].cpus) & set(me.cpus)) for peer in host_ranks)
-                cpus = cgroup.usable_cpus()
-                shared = Workspace(mapping, ranks, timeout, cpus / sharers, cpus >= len(me.cpus))
+                sharers = sum(bool(infos[peer].cpus & me.cpus) for peer in host_ranks)
+                cpus, allowed = cgroup.usable_cpus(), me.cpus.bit_count()
+                shared = Workspace(mapping, ranks, timeout, cpus / sharers, cpus >= allowed)
         unless_formed.pop_all()
     return Topology(infos, placements, domain, pipes, shared, rendezvous.prefix, liveness_socket)
 
@@ -146,6 +143,10 @@ def _find_placement(
         if (theirs := Placement(*rendezvous.read("placement", leader))).leader != leader:
             continue
         side = _side(host_ranks, leader, rank)
+        # The first rank to join fixes the workspace's transport, so they take turns until one has.
+        for peer in lower[lower.index(leader) + 1 :]:
+            if Placement(*rendezvous.read("placement", peer)).leader == leader:
+                break
         with rendezvous.connecting_to(leader):
             mapping, attempts = join_workspace(
                 theirs.addresses, spec, side, options_for[leader], rendezvous.deadline

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import gc
 import os
 from unittest import mock
@@ -8,7 +9,7 @@ import pytest
 import shmtransport
 from shmtransport import Group
 from shmtransport._group.bootstrap import topology
-from support import CALL_TIMEOUT, run, running, with_shm
+from support import CALL_TIMEOUT, run, running, wait_until, with_shm
 from support.groups import LAYOUTS, DictStore, formed, on_all, outcomes
 
 
@@ -118,6 +119,35 @@ def test_a_rank_that_is_killed_while_the_group_forms_fails_the_others(topic, vic
         errors = outcomes(lambda rank: Group(store, rank, 3, CALL_TIMEOUT), {0, 1, 2} - {victim})
     assert all(isinstance(error, shmtransport.TransportError) for error in errors)
     assert all(f"rank {victim} (pid {process.pid} " in str(error) for error in errors)
+
+
+def test_a_rank_that_finds_another_gone_learns_why_it_gave_up(monkeypatch):
+    store, connect = DictStore(), topology.connect_pair
+
+    def connect_late(addresses, name, rank, *arguments):
+        if rank == 1:
+            raise MemoryError("the cause")
+        wait_until(lambda: store.add("shmtransport/group//1/over/0", 0))
+        return connect(addresses, name, rank, *arguments)
+
+    monkeypatch.setattr(topology, "connect_pair", connect_late)
+    errors = outcomes(lambda rank: Group(store, rank, 3, CALL_TIMEOUT), range(3))
+    told = "rank 1 could not join the group: MemoryError: the cause"
+    assert [str(error) for error in errors] == [told, "the cause", told]
+
+
+def test_ranks_share_one_workspace_even_if_only_some_can_map_a_memfd(monkeypatch):
+    join = topology.join_workspace
+
+    def join_without_memfd(addresses, spec, side, options, deadline):
+        if side == 1:
+            options = dataclasses.replace(options, transports=("shm-posix",))
+        return join(addresses, spec, side, options, deadline)
+
+    monkeypatch.setattr(topology, "join_workspace", join_without_memfd)
+    with formed([0] * 4) as groups:
+        on_all(Group.all_reduce, groups, rows := [bytearray([1]) for _ in groups])
+        assert (transports(groups[0])[1:], rows) == (["shm-posix"] * 3, [b"\4"] * 4)
 
 
 def test_too_many_ranks_in_one_domain_are_refused_before_any_pair_connects(monkeypatch):

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from shmtransport import MismatchError, PeerDiedError, ProtocolError, TransportError
+from shmtransport import TRANSPORTS, MismatchError, PeerDiedError, ProtocolError, TransportError
 from shmtransport._group.bootstrap import rendezvous
 from shmtransport._group.bootstrap.rendezvous import Rendezvous
 from shmtransport._options import Deadline
@@ -123,7 +123,7 @@ def test_a_rank_that_times_out_says_so_on_every_topic_that_it_owes(store, fake_t
         key.split("/")[4] for key, value in store.values.items() if b"TimeoutE" in bytes(value)
     ]
     lists = ["roster", "card-list", "placement", "placement-list", "paired", "paired-list"]
-    assert topics == (["placement", "paired"] if rank else lists)
+    assert topics == [*(["placement", "paired"] if rank else lists), "error"]
     assert store.read(f"1/paired/{rank}")["type"] == "TimeoutError"
     assert (round(fake_time.elapsed), len(caplog.records)) == (61, 1)
     pauses = fake_time.sleeps
@@ -204,6 +204,23 @@ def test_a_rank_relies_on_the_list_only_if_rank_0_can_see_every_death(
         assert meeting.read_all("placement") == read
 
 
+def test_a_timeout_names_the_rank_that_holds_up_the_list(store, fake_time):
+    store.claim(0, size=3)
+    store.claim(2, size=3)
+    store.put("1/placement/0", {"notice": 0})
+    fake_time.on_sleep = lambda: store.admit([1, 1, 1])
+    with as_rank(store, 1, size=3) as meeting:
+        meeting.exchange_info()
+        meeting.publish(1)
+        with pytest.raises(TimeoutError, match="rank 1 is waiting for rank 2"):
+            meeting.read_all("placement")
+
+
+def test_the_largest_list_of_infos_fits_in_a_value_of_a_tcp_store(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(1024)))
+    assert 4096 * len(json.dumps(rendezvous.own_info(4095, 4096, TRANSPORTS))) < 8 << 20
+
+
 def test_a_roster_of_another_size_is_a_mismatch(store, fake_time):
     store.claim(0)
     fake_time.on_sleep = lambda: store.put("1/roster/0", {"notice": [1, 1, 1]})
@@ -233,14 +250,16 @@ def test_a_death_counts_only_if_the_value_is_still_missing(store, fake_time, has
 @pytest.mark.parametrize(
     ("state", "last_word", "error"),
     [
-        ("alive", {"notice": None}, PeerDiedError),
+        ("dead", None, PeerDiedError),
         ("alive", {"error": "its own", "type": "ProtocolError"}, ProtocolError),
         ("remote", None, ConnectionRefusedError),
     ],
 )
 def test_a_refused_connection_is_explained_where_that_is_possible(store, state, last_word, error):
     store.put("1/joined/1", store.claim(1, state))
-    store.put("1/paired/1", last_word)
+    store.put("1/paired/1", {"notice": None})
+    if last_word:
+        store.put("1/error/1", last_word)
     with pytest.raises(error), as_rank(store, 0) as meeting:  # noqa: PT012
         meeting.exchange_info()
         with meeting.connecting_to(1):
@@ -258,8 +277,5 @@ def test_another_release_matters_only_under_this_attempts_number(store):
 def test_a_rank_describes_itself(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", {0: {5, 2}}.get)  # 0 is this process
     info = rendezvous.own_info(3, 4, [])
-    assert (info.shm_device, set(info.cpus)) == (
-        os.stat("/dev/shm").st_dev,
-        os.sched_getaffinity(0),
-    )
+    assert (info.shm_device, info.cpus) == (os.stat("/dev/shm").st_dev, 0b100100)
     assert (len(bytes.fromhex(info.key)), len(info.liveness_socket)) == (32, 14 + 32)
