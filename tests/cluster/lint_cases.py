@@ -11,6 +11,11 @@ IGNORED, SMALL = "shm-setting-ignored", "shm-too-small"
 UNAVAILABLE, LIMIT = "shm-unavailable", "shm-memory-limit"
 ON_DISK = "3"  # the exit code of the job below
 IS_IN_MEMORY = "'/dev/shm tmpfs' in open('/proc/mounts').read() or exit(3)"
+# To fill such a volume would end other tests' pods too.
+HAS_THE_NODES_MEMORY = (
+    "import os, shutil; node = os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE'); "
+    "assert shutil.disk_usage('/dev/shm').total > 0.9 * node"
+)
 TORCHRUN = ["torchrun", "--num-workers", "8"]
 RAY = ["ray", "start", "--object-store-memory=100000000"]
 ENDS = {"command": ["true"]}
@@ -119,6 +124,9 @@ CASES = {
     "no size": Case(
         f"{LIMIT} possible", pod(container(fill(128), "128Mi"), volume=in_memory()), "OOMKilled"
     ),
+    "no size and no limit": Case(
+        f"{LIMIT} possible", pod(container(HAS_THE_NODES_MEMORY), volume=in_memory()), "done"
+    ),
     "a size of 0": Case(
         f"{LIMIT} possible", pod(container(fill(128), "128Mi"), volume=in_memory("0")), "OOMKilled"
     ),
@@ -136,7 +144,6 @@ CASES = {
     "a size that fits": Case(
         None, pod(container(fill(128), "256Mi", args=TORCHRUN), volume=in_memory("128Mi")), "done"
     ),
-    "no size and no limit": Case(None, pod(container(fill(128)), volume=in_memory()), "done"),
     "a path with a slash at its end": Case(
         None, pod(_mounted_as(fill(96), mountPath="/dev/shm/"), volume=in_memory("1Gi")), "done"
     ),

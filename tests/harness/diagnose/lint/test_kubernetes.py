@@ -7,7 +7,8 @@ from shmharness.diagnose.lint.linter import lint_files
 
 MOUNT = "volumeMounts: [{name: shm, mountPath: /dev/shm}]"
 GPU = "resources: {limits: {nvidia.com/gpu: 1}}"
-MEMORY = "volumes: [{name: shm, emptyDir: {medium: Memory}}]"
+NO_SIZE = "volumes: [{name: shm, emptyDir: {medium: Memory}}]"
+MEMORY = NO_SIZE.replace("Memory", "Memory, sizeLimit: 8Gi")
 HEAD = "apiVersion: v1\nkind: Pod\nmetadata: {name: train}\nspec:\n"
 
 
@@ -82,7 +83,7 @@ def test_volume_that_is_not_in_memory(check, pasted, volume, size):
     mount = "volumeMounts: [{name: dshm, mountPath: /dev/shm/}]"
     volumes = f"volumes: [{{name: dshm, {volume}}}]  # <- setting-ignored certain"
     [found] = check(pod(containers(mount, GPU), volumes))
-    empty_dir = {"medium": "Memory"} | ({"sizeLimit": size} if size else {})
+    empty_dir = {"medium": "Memory", "sizeLimit": size or "2Gi"}
     assert pasted(found) == {"volumes": [{"name": "dshm", "emptyDir": empty_dir}]}
 
 
@@ -297,7 +298,7 @@ def test_volumes_further_out_than_the_container(check):
     assert len(findings) == 2
 
 
-@pytest.mark.parametrize("volume", [MEMORY, sized("0"), sized("128Mi")])
+@pytest.mark.parametrize("volume", [NO_SIZE, sized("0"), sized("128Mi")])
 @pytest.mark.parametrize("of_pod", [False, True])
 def test_volume_that_can_take_the_whole_limit(check, volume, of_pod):
     lines = [containers(MOUNT), limit("128Mi")] if of_pod else [containers(MOUNT, limit("128Mi"))]
@@ -305,10 +306,18 @@ def test_volume_that_can_take_the_whole_limit(check, volume, of_pod):
     assert "OOM-killed" in found.evidence
 
 
+@pytest.mark.parametrize("volume", [NO_SIZE, sized("0")])
+def test_volume_that_can_take_the_nodes_memory(check, pasted, volume):
+    [found] = check(pod(containers(MOUNT), f"{volume}  # <- memory-limit possible"))
+    assert "all of the node's memory" in found.evidence
+    assert "must exceed the job's use" in found.fix
+    assert pasted(found) == yaml.safe_load(sized("2Gi"))
+
+
 @pytest.mark.parametrize("image", ["vllm/vllm-openai", "rayproject/ray"])
 def test_no_program_is_excused_from_a_size_under_an_ample_limit(check, image):
     server = containers(MOUNT, limit("32Gi")).replace("image: app", f"image: {image}")
-    assert len(check(pod(server, f"{MEMORY}  # <- memory-limit possible"))) == 1
+    assert len(check(pod(server, f"{NO_SIZE}  # <- memory-limit possible"))) == 1
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from shmharness.diagnose.findings import Finding
 from shmharness.diagnose.fixes import USUAL_BYTES
 from shmharness.diagnose.lint import rules
-from shmharness.diagnose.lint.advice import SHM, ignored, nested, yaml_fix
+from shmharness.diagnose.lint.advice import SHM, finding_at, ignored, nested, yaml_fix
 from shmharness.diagnose.lint.kubernetes.containers import Container, is_placeholder, read_quantity
 from shmharness.diagnose.lint.kubernetes.pods import Pod
 from shmharness.diagnose.lint.needs import largest_need
@@ -15,7 +15,6 @@ from shmharness.util.sizes import in_whole_units
 
 _EMPTY_DIR_KEYS = {"name", "emptyDir", "medium", "sizeLimit"}
 _POD_LIMIT = "the pod's memory limit"
-_DEFINE = "Define the volume as:"
 _ON_DISK = ("persistentVolumeClaim", "ephemeral", "nfs")
 
 
@@ -43,11 +42,8 @@ def check_volume(volume: Node, users: Sequence[Container], pod: Pod) -> Iterator
     # A job may use any amount of a volume with no size, so the fix gives it all that it can.
     most = limit and max(limit.bytes, 0 if is_in_memory(volume) else USUAL_BYTES)
     kept = size or (Size(empty_dir, "", KUBERNETES, most) if most else None)
-    if kept:
-        fix = volume_fix(_DEFINE, name, kept, users, pod)
-    else:
-        fix = yaml_fix(_DEFINE, {"volumes": [{"name": name, "emptyDir": {"medium": "Memory"}}]})
-    if not size and not is_in_memory(volume):
+    fix = volume_fix("Define the volume as:", name, kept, users, pod)
+    if not size and not (limit and is_in_memory(volume)):
         fix += "\nAny `sizeLimit` must exceed the job's use, which `shmharness size` measures."
     if size:
         yield from rules.check_unit(size, need, limit)
@@ -67,6 +63,9 @@ def check_volume(volume: Node, users: Sequence[Container], pod: Pod) -> Iterator
             yield from rules.check_size(subject, size, need, limit, has_swap=False)
         elif kept and limit:
             yield rules.exceeds(kept, f"{subject} has no `sizeLimit`", limit, fix)
+        else:
+            evidence = f"{subject} has no `sizeLimit`, so it can take all of the node's memory."
+            yield finding_at(empty_dir, "shm-memory-limit", "possible", evidence, fix)
     elif not medium.text:
         evidence = (
             f"{subject} is an emptyDir without `medium: Memory`. That is a directory on the node's "
