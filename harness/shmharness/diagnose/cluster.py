@@ -140,7 +140,7 @@ class Cluster:
     def _serialize(self, method: str, resource: str, body: Any, query: dict[str, Any]) -> Any:
         group = "/apis/batch/v1" if resource.startswith("jobs") else "/api/v1"
         path = f"{group}/namespaces/{self.namespace}/{resource}"
-        return self._api.param_serialize(
+        method, url, headers, *rest = self._api.param_serialize(
             method,
             resource if resource.startswith("/") else path,
             query_params=list(query.items()),
@@ -148,7 +148,8 @@ class Cluster:
             body=body,
             auth_settings=["BearerToken"],
             collection_formats={"command": "multi"},
-        )
+        )  # a token's file often ends in a newline
+        return method, url, {key: value.strip() for key, value in headers.items()}, *rest
 
     def _send(
         self, method: str, resource: str, body: Any, query: dict[str, Any]
@@ -205,7 +206,9 @@ def _configure(config: Any, settings: Any, context: str | None) -> tuple[str | N
         context = context or next(filter(None, current), None)
         loader = config.kube_config.KubeConfigLoader(merger.config, context, config_base_path=None)
         loader.load_and_set(settings)
-    except (config.ConfigException, yaml.YAMLError, ValueError, TypeError, AttributeError) as error:
+        if "as" in (loader._user or ()):  # the client would go on with the user's own rights
+            raise ValueError("the Python client cannot impersonate a user, as `as` asks")
+    except Exception as error:  # the client does not check a file before it reads it
         why = "it is not valid YAML" if isinstance(error, yaml.YAMLError) else error  # no secrets
         raise ClusterError(f"cannot use the kubeconfig {paths}: {why}") from None
     chosen = loader.current_context

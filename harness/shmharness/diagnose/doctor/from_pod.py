@@ -195,9 +195,7 @@ class PodInspection:
         can_fill = 0 < self._limit <= (situation.shm_size or 0)
         if can_fill and facts.restarts and facts.exits and situation.shm_used is None:
             end = self._ends(self._chosen)[-1]
-            is_starved = end.get("exitCode") in (128, 137) and "exec: " not in end.get(
-                "message", ""
-            )
+            is_starved = end["exitCode"] in (128, 137) and "exec: " not in end.get("message", "")
             confidence: Confidence = "likely" if is_starved else "possible"
             evidence = "/dev/shm keeps the files of earlier runs, and they can take the whole limit"
             yield Finding(
