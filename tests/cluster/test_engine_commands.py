@@ -1,8 +1,11 @@
 """`run --engine kubernetes`."""
 
+import signal
+
 import pytest
 
-from support.cluster import BASE_IMAGE, NO_PYTHON_IMAGE
+from support.cluster import BASE_IMAGE, NO_PYTHON_IMAGE, eventually
+from support.cluster.runs import HELD
 
 WRITE = """
 import mmap, os, sys
@@ -61,6 +64,67 @@ def test_a_log_comes_back_whole_though_kubelet_rotates_it(runs):
     lines = runs.file("main.log").read_text().split("\n")
     assert lines.pop() == "no newline"
     assert list(map(int, lines)) == list(range(30_000))
+
+
+def test_a_verbose_command_is_held_until_its_log_is_followed(runs):
+    code = "import time\nfor n in range(15_000): print(f'{n:999}'); time.sleep(0.0002)"
+    # The gate keeps the pod from starting until the harness has been stopped.
+    pod = runs.write("pod.json", {"spec": {"schedulingGates": [{"name": "test"}]}})
+
+    def open_gate(name):
+        runs.kubectl(
+            "patch", "pod", name, "--type=merge", '--patch={"spec":{"schedulingGates":[]}}'
+        )
+
+    def gated():
+        pods = runs.objects("pods")
+        return [each["metadata"]["name"] for each in pods if each["spec"].get("schedulingGates")]
+
+    with runs.started("run", "--pod-template", pod, "python3", "-uc", code) as process:
+        open_gate(eventually(gated)[0])  # the check of the image
+        (name,) = eventually(gated)
+        process.send_signal(signal.SIGSTOP)
+        open_gate(name)
+        runs.running_cell()
+        states = ["exec", name, "--container=helper", "--", "sh", "-c", "cat /proc/*/status; true"]
+        eventually(lambda: "T (stopped)" in runs.kubectl(*states))
+        process.send_signal(signal.SIGCONT)
+        assert process.wait() == 0
+    assert list(map(int, runs.file("main.log").read_text().split())) == list(range(15_000))
+
+
+def test_a_log_says_where_kubelet_skipped_files_for_a_stalled_harness(runs):
+    # It prints for as long as three rotations take, and then waits.
+    code = "import time\nfor n in range(80_000): print(f'{n:999}'); time.sleep(0.0005)"
+    line = f'python3 -uc "$0"; touch /tmp/printed; {HELD}'
+    with runs.started("run", "sh", "-c", line, code) as process:
+        pod = runs.running_cell()
+
+        def has(path):
+            words = ["exec", pod, "--container=main", "--", "ls", path]
+            return path in runs.kubectl(*words, status=None)
+
+        eventually(
+            lambda: "following" in runs.kubectl("exec", pod, "-chelper", "--", "ls", "/cell")
+        )
+        process.send_signal(signal.SIGSTOP)
+        eventually(lambda: has("/tmp/printed"))
+        process.send_signal(signal.SIGCONT)
+        runs.release(pod)
+        assert process.wait() == 0
+    parts = runs.file("main.log").read_text().split("[output may be missing here")
+    assert (parts[0].split()[0], parts[-1].split()[-1]) == ("0", "started")
+    for part in parts:
+        numbers = [int(word) for word in part.split() if word.isdigit()]
+        assert numbers == list(range(numbers[0], numbers[-1] + 1))
+
+
+def test_a_templates_user_is_also_the_helpers(runs):
+    main = {"name": "main", "securityContext": {"runAsUser": 1000}}
+    pod = runs.write("pod.json", {"spec": {"containers": [main]}})
+    flags = ["--pod-template", pod, "--fault=kill-worker", "--fault-after=go"]
+    runs.run("run", *flags, "sh", "-c", "sleep 1000 & echo go; wait $!; true")
+    assert runs.cell.worst.outcome.faults[0].fired
 
 
 def test_a_leak_and_a_hang_are_failures(runs):

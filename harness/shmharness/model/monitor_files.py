@@ -8,6 +8,7 @@ from typing import Any
 # The host creates these, empty.
 INJECT = "inject.note"  # inject the fault now
 TERMINATE = "terminate.note"  # send SIGTERM to the command, if the engine cannot
+FOLLOWING = "following.note"  # the host follows the log of the command's pod
 STOP = "stop.note"  # stop sampling, and report
 
 # The monitor creates these.

@@ -92,16 +92,21 @@ def test_a_template_overrides_defaults_but_not_conditions(tmp_path):
           restartPolicy: Always
           securityContext: {runAsUser: null}
           containers:
-          - {name: main, image: other, resources: {limits: {memory: 1Gi, cpu: 2}}}
+          - name: main
+            image: other
+            restartPolicy: Always
+            securityContext: {runAsUser: 1000}
+            resources: {limits: {memory: 1Gi, cpu: 2}}
         """,
     )
     spec, containers = pod(given, memory="128m", share="pod")
     assert (spec["runtimeClassName"], spec["restartPolicy"]) == ("kata", "Never")
     assert "runAsUser" not in spec["securityContext"]
     for role in ("main", "peer"):
-        assert containers[role]["image"] == "ours"
+        assert (containers[role]["image"], containers[role].get("restartPolicy")) == ("ours", None)
         assert containers[role]["resources"]["limits"] == {"memory": "128Mi", "cpu": 2}
     assert containers["helper"]["resources"]["limits"]["memory"] == "64Mi"
+    assert containers["helper"]["securityContext"]["runAsUser"] == 1000  # so that it can signal
 
 
 SPEC = "spec:\n  nodeSelector: {pool: é}\n"
@@ -115,6 +120,7 @@ SPEC = "spec:\n  nodeSelector: {pool: é}\n"
         json.dumps(yaml.safe_load(SPEC), indent="\t"),
         SPEC.replace("\n", "\r\n").encode("utf-8-sig"),
         SPEC.encode("utf-16"),
+        "metadata: {x: &same {pool: é}}\nspec: {nodeSelector: *same}",
     ],
 )
 def test_a_template_may_be_saved_in_any_usual_way(tmp_path, content):
@@ -124,13 +130,16 @@ def test_a_template_may_be_saved_in_any_usual_way(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("", "one Pod or PodTemplate"),
+        ("", "is empty"),
+        (f"{SPEC}tolerations: []", "indent it under"),
+        (f"{SPEC}  nodeSelector: {{}}", "pod.yaml:3: .*nodeSelector"),
+        ("spec: {a: 2024-13-45}", "not valid YAML"),
         (f"{SPEC}---\n{SPEC}", "one Pod or PodTemplate"),
         ("nodeSelector: {}", "spec: Field required"),
         ("kind: Job\nspec: {template: {}}", "not a Job"),
         ("spec: [", "not valid YAML"),
-        (SPEC.encode("latin-1"), "not valid YAML"),
-        ("a: &a [*a]\nspec: {}", "aliases"),
+        (SPEC.encode("latin-1"), "save it as UTF-8"),
+        ("a: &a [*a]\nspec: {}", "recursive"),
         ("spec: {hostIPC: true}", "hostIPC is the harness's"),
         ("spec: {containers: [{name: trainer}]}", "'main' or 'helper'"),
         ("spec: {containers: [{name: main, volumeMounts: [{mountPath: /dev/shm/}]}]}", "undo"),
@@ -160,15 +169,18 @@ def test_the_bundled_matrix_has_each_kind_of_pod():
 
 
 @pytest.fixture
-def kubeconfig(tmp_path):
+def kubeconfig(tmp_path, monkeypatch):
     """Writes a kubeconfig for a port of this test's, on which nothing listens."""
+    for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
+        monkeypatch.delenv(name, raising=False)  # a proxy would answer in its place
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         server = {"server": f"http://127.0.0.1:{closed.getsockname()[1]}"}
 
-        def write(name):
-            context = {"name": name, "context": {"cluster": name, "namespace": f"in-{name}"}}
-            config = {"contexts": [context], "clusters": [{"name": name, "cluster": server}]}
+        def write(name, user=None):
+            context = {"cluster": name, "user": name, "namespace": f"in-{name}"}
+            parts = {"context": context, "cluster": server, "user": user or {}}
+            config = {f"{key}s": [{"name": name, key: part}] for key, part in parts.items()}
             (tmp_path / name).write_text(json.dumps(config | {"current-context": name}))
             return str(tmp_path / name)
 
@@ -183,6 +195,22 @@ def test_the_first_kubeconfig_has_the_current_context_as_for_kubectl(kubeconfig,
         Cluster("nowhere")
     with pytest.raises(ClusterError, match="not the name of a namespace"):
         Cluster(namespace="a/../b")
+
+
+def test_a_kubeconfig_that_cannot_be_followed_is_refused(kubeconfig, monkeypatch, tmp_path):
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path))
+    with pytest.raises(ClusterError, match="Is a directory"):
+        Cluster()
+    monkeypatch.setenv("KUBECONFIG", kubeconfig("test", {"token": "an admin's", "as": "a guest"}))
+    with pytest.raises(ClusterError, match="impersonate"):
+        Cluster()
+
+
+def test_a_tokens_line_end_is_not_sent(kubeconfig, monkeypatch, tmp_path):
+    (tmp_path / "token").write_text("hunter2\n")
+    monkeypatch.setenv("KUBECONFIG", kubeconfig("test", {"tokenFile": "token"}))
+    with pytest.raises(ClusterError, match="does not answer"):  # a ValueError would quote it
+        Cluster().request("GET", "pods")
 
 
 def test_a_missing_client_names_the_extra(monkeypatch):

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,13 +17,16 @@ from shmharness.container.control import dev_shm
 from shmharness.container.monitor import processes
 from shmharness.container.monitor.faults import Injector
 from shmharness.container.monitor.sampler import INTERVAL, Sampler, follow_kinds
+from shmharness.diagnose.doctor import procfs
 from shmharness.model import monitor_files
 from shmharness.model.cell import HELPER, KILLER, MAIN, PROBE, WATCHER, Cell
 from shmharness.model.job import Job
 from shmharness.model.observe import SHM, observe
+from shmharness.util.polling import wait_until
 
 _SAMPLES_PER_POLL = 20
 _PROGRESS_SECONDS = 0.5
+_UNFOLLOWED_BYTES = 256 << 10  # kubelet rotates at 10 MiB, and counts 40 more bytes for a line
 _CANNOT_START = 127  # a shell's exit status for a missing command
 _GRACE_SECONDS = 3  # lets the host, if it is alive, end the command first
 
@@ -48,6 +53,8 @@ class Monitor:
         while not (directory / monitor_files.STOP).exists() and not (
             command and _has_exited(command)
         ):
+            if self._is_in_pod and not (directory / monitor_files.FOLLOWING).exists():
+                _hold_if_verbose(directory / monitor_files.FOLLOWING)
             if self._injects and (directory / monitor_files.INJECT).exists():
                 self._injects = False
                 Injector(self._job, directory, self._pid(command), self._sampler).inject()
@@ -77,6 +84,15 @@ class Monitor:
         if self._sampler:
             use = self._sampler.finish()
             monitor_files.post(self._directory, monitor_files.USAGE, use)
+
+
+def _hold_if_verbose(note: Path) -> None:
+    """Stop a command that writes much until the note exists. kubelet would drop its log's start."""
+    tree = processes.of_command(processes.command_in_pod())
+    counts = "".join(procfs.read(Path(f"/proc/{each.pid}/io")) for each in tree)
+    if sum(map(int, re.findall(r"wchar: (\d+)", counts))) > _UNFOLLOWED_BYTES:
+        with processes.stopped(tree):
+            wait_until(note.exists, math.inf)
 
 
 def _has_exited(command: subprocess.Popen[bytes]) -> bool:

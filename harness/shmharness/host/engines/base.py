@@ -1,6 +1,7 @@
 """The interface between the runner and an engine."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -47,29 +48,35 @@ class Exit(NamedTuple):
         return "ran out of memory" if self.oom_killed else f"exited with {self.code}"
 
 
-class Launch(Protocol):
-    """The running containers of one cell."""
+class Launch:
+    """The running containers of one cell. An engine overrides what does not happen by itself."""
 
-    warnings: list[str]  # the engine's warnings about these containers
-    started: float  # when the main container started, on the monotonic clock
-    memory: MemoryWatch  # follows the main container
-    is_watched: bool  # whether a command's /dev/shm is sampled
-    node: str | None  # the machine, if the engine has several
+    def __init__(self, directory: Path, *, is_watched: bool = False, node: str | None = None):
+        self._directory = directory
+        self.is_watched = is_watched  # whether a command's /dev/shm is sampled
+        self.node = node  # the machine, if the engine has several
+        self.warnings: list[str] = []  # the engine's warnings about these containers
+        self.started = time.monotonic()  # when the main container started
+        self.memory = MemoryWatch()  # an engine starts it if it sees the main container's cgroup
 
     def poll(self) -> Exit | None:
         """Return the main container's exit, or None while it runs."""
+        raise NotImplementedError
 
     def execute(self, line: str, log: Path) -> int:
         """Run a shell line beside a user's command, with its output in `log`. Return its status.
 
         It ends with the main container at the latest.
         """
+        raise NotImplementedError
 
     def post_note(self, name: str) -> None:
         """Create an empty file of `monitor_files` in the cell's directory, for its monitor."""
+        (self._directory / name).touch()
 
     def terminate(self) -> None:
         """Send a user's command the signal that `docker stop` would send first."""
+        self.post_note(monitor_files.TERMINATE)
 
     def stop(self) -> None:
         """Kill a user's command, unless the watcher does that on this engine."""

@@ -13,16 +13,14 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from shmharness.container.faults.registry import FAULTS
 from shmharness.diagnose.doctor import procfs
-from shmharness.host.engines import mounts
+from shmharness.host.engines import base, mounts
 from shmharness.host.engines.base import EngineOptions, Exit, UnmetConditionsError, wait_for_watcher
 from shmharness.host.engines.log_file import copy_head_and_tail
-from shmharness.host.engines.memory_watch import MemoryWatch
 from shmharness.model import monitor_files
 from shmharness.model.capabilities import detect
 from shmharness.model.cell import MAIN, Cell
@@ -44,16 +42,12 @@ _CHUNK_BYTES = 1 << 16
 _LAST_BYTES_SECONDS = 10
 
 
-class NamespaceLaunch:
-    """The `unshare` process of one cell. It implements `base.Launch`."""
+class NamespaceLaunch(base.Launch):
+    """The `unshare` process of one cell."""
 
     def __init__(self, process: subprocess.Popen[bytes], job: Job, directory: Path) -> None:
-        self._process, self._job, self._directory = process, job, directory
-        self.warnings: list[str] = []
-        self.started = time.monotonic()
-        self.memory = MemoryWatch()  # never started: the cell has no cgroup of its own
-        self.is_watched = job.cell.conditions.ipc != "none"
-        self.node: str | None = None
+        super().__init__(directory, is_watched=job.cell.conditions.ipc != "none")
+        self._process, self._job = process, job
 
     def poll(self) -> Exit | None:
         """Return the exit of the `unshare` process, or None while it runs."""
@@ -74,23 +68,6 @@ class NamespaceLaunch:
         command = [*nsenter, *_init_command(self._job, str(self._directory)), line]
         with _logged_process(command, self._job, log) as process:
             return process.wait()
-
-    def post_note(self, name: str) -> None:
-        """Create the note in the directory, which the monitor shares."""
-        (self._directory / name).touch()
-
-    def terminate(self) -> None:
-        """Have the monitor, which is the command's parent, send it SIGTERM."""
-        self.post_note(monitor_files.TERMINATE)
-
-    def stop(self) -> None:
-        """Do nothing: the watcher is the command's parent, and kills it."""
-
-    def serve_request(self) -> None:
-        """Do nothing: this engine rejects the cells that would make a request."""
-
-    def update_logs(self) -> None:
-        """Do nothing: the output is copied to the log as it appears."""
 
 
 class NamespaceEngine:

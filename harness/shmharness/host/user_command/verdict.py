@@ -36,7 +36,7 @@ _CLEARLY_FREE_BYTES = 16 << 20
 _NEGLIGIBLE_BYTES = 1 << 20
 _NOT_WATCHED = (
     "it exited with 0, but was not watched, so its conditions, peak and leaks are not known; "
-    "name an image that has shmharness in --watcher-image"
+    "add --watcher-image IMAGE, after `docker build -f docker/Dockerfile -t IMAGE .` and a push"
 )
 
 

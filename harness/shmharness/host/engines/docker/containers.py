@@ -19,11 +19,10 @@ from typing import Any
 import docker
 from docker.models.containers import Container
 
-from shmharness.host.engines.base import Exit, LaunchError, wait_for_watcher
+from shmharness.host.engines.base import Exit, Launch, LaunchError, wait_for_watcher
 from shmharness.host.engines.docker.python.base import PythonSource
 from shmharness.host.engines.in_image import unpack
 from shmharness.host.engines.log_file import copy_head_and_tail
-from shmharness.host.engines.memory_watch import MemoryWatch
 from shmharness.model.cell import KILLER, MAIN, PROBE, WATCHER, Cell
 from shmharness.model.engine_requests import Reply, Request
 from shmharness.model.job import DIRECTORY
@@ -33,23 +32,18 @@ _EXIT_SECONDS = 2
 _LAST_BYTES_SECONDS = 10
 
 
-class DockerLaunch:
-    """Starts and controls the containers of one cell. It implements `base.Launch`."""
+class DockerLaunch(Launch):
+    """Starts and controls the containers of one cell."""
 
     def __init__(
         self, cell: Cell, python: PythonSource, directory: Path, *, is_podman: bool
     ) -> None:
-        self._cell = cell
-        self._python, self._directory, self._is_podman = python, directory, is_podman
+        super().__init__(directory)
+        self._cell, self._python, self._is_podman = cell, python, is_podman
         self._output = contextlib.ExitStack()
         self._containers: dict[str, Container] = {}
         self._starter = ThreadPoolExecutor(1)
         self._shell: subprocess.Popen[bytes] | None = None
-        self.warnings: list[str] = []
-        self.started = 0.0
-        self.memory = MemoryWatch()
-        self.is_watched = False
-        self.node: str | None = None
 
     def start(self, containers: dict[str, Container], *, streams_output: bool) -> None:
         """Start the containers in order. The killer starts in the background, with the command.
@@ -141,10 +135,6 @@ class DockerLaunch:
         except docker.errors.APIError as error:  # the container has exited, or is paused
             log.write_text(str(error.explanation))
             return 1
-
-    def post_note(self, name: str) -> None:
-        """Create the note in the directory, which the monitor shares."""
-        (self._directory / name).touch()
 
     def terminate(self) -> None:
         """Send the stop signal of the cell or its image. The container's own is SIGKILL."""

@@ -20,8 +20,9 @@ from shmharness.host.engines.kubernetes.launch import PodLaunch
 from shmharness.host.engines.kubernetes.manifest import LABEL, Manifests
 from shmharness.host.engines.kubernetes.pod import Pod
 from shmharness.model.capabilities import Capabilities
-from shmharness.model.cell import MAIN, Cell
-from shmharness.model.job import ANY_NODE, Job
+from shmharness.model.cell import HELPER, MAIN, Cell
+from shmharness.model.job import ANY_NODE, DIRECTORY, Job
+from shmharness.model.monitor_files import FOLLOWING
 from shmharness.model.outcome import NEEDS_DOCKER
 from shmharness.util.errors import CannotRunError
 from shmharness.util.text import as_text, shell_line
@@ -142,10 +143,12 @@ class KubernetesEngine:
         manifest = yaml.safe_dump(
             self._manifests.job(name, job), sort_keys=False, width=sys.maxsize
         )
+        is_held = bool(job.cell.runs_command and self.image)
         return [
             *[" ".join([kubectl, "create secret generic", name, *data])] * bool(data),
             f"{kubectl} create -f - <<'END'\n{manifest}END",
             f"{kubectl} wait job/{name} --for=jsonpath={{.status.ready}}=1",
+            *[f"{kubectl} exec job/{name} -c {HELPER} -- touch {DIRECTORY}/{FOLLOWING}"] * is_held,
             f"{kubectl} logs job/{name} --container {MAIN} --follow",
             f"{kubectl} delete job/{name}" + f" secret/{name}" * bool(data),
         ]

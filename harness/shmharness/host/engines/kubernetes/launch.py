@@ -13,11 +13,10 @@ from pathlib import Path
 
 from shmharness.diagnose.cluster import Cluster, ClusterError, CommandError
 from shmharness.host.engines import in_image
-from shmharness.host.engines.base import Exit, LaunchError, UnmetConditionsError
+from shmharness.host.engines.base import Exit, Launch, LaunchError, UnmetConditionsError
 from shmharness.host.engines.in_image import PYTHON
 from shmharness.host.engines.kubernetes.pod import Pod
 from shmharness.host.engines.log_file import copy_head_and_tail
-from shmharness.host.engines.memory_watch import MemoryWatch
 from shmharness.model import cell_files, monitor_files
 from shmharness.model.cell import HELPER, MAIN, Cell
 from shmharness.model.engine_requests import Reply, Request
@@ -26,30 +25,27 @@ from shmharness.util.polling import wait_until
 _POLL_SECONDS, _PROGRESS_SECONDS, _LOG_SECONDS, _MAX_LAG_SECONDS = 1, 5, 120, 5
 
 
-class PodLaunch:
-    """Implements `base.Launch`. Without a helper, it sees only a command's output and exit."""
+class PodLaunch(Launch):
+    """One cell's pod. Without a helper, it sees only a command's output and exit."""
 
     def __init__(
         self, cluster: Cluster, pod: Pod, cell: Cell, directory: Path, *, has_helper: bool
     ) -> None:
-        self._cluster, self._pod, self._cell, self._directory = cluster, pod, cell, directory
-        self.warnings: list[str] = []
-        self.memory = MemoryWatch()  # never started: the cgroup is on another machine
-        self.is_watched = has_helper
-        self.node: str | None = pod.object["spec"]["nodeName"]
+        super().__init__(directory, is_watched=has_helper, node=pod.object["spec"]["nodeName"])
+        self._cluster, self._pod, self._cell = cluster, pod, cell
         (state,) = pod.state(MAIN).values()
         if state.get("reason") in ("StartError", "ContainerCannotRun"):
             why = state.get("message", "").rpartition("process: ")[2]
             raise UnmetConditionsError(f"cannot start the command: {why}")
         lag = time.time() - datetime.datetime.fromisoformat(state["startedAt"]).timestamp()
-        self.started = time.monotonic() - min(max(lag, 0), _MAX_LAG_SECONDS)  # clocks may differ
+        self.started -= min(max(lag, 0), _MAX_LAG_SECONDS)  # clocks may differ
         self._fetched_at = time.monotonic()
         self._log_ends = {role: Future[None]() for role in cell.conditions.containers}
         for role in self._log_ends:
             (directory / f"{role}.log").touch()
             threading.Thread(target=self._save_log, args=[role], daemon=True).start()
-        if cell.runs_command and has_helper:
-            self._fetch(cell_files.NOTES)
+        if cell.runs_command:
+            self.post_note(monitor_files.FOLLOWING)
 
     def _save_log(self, role: str) -> None:
         try:
@@ -83,13 +79,6 @@ class PodLaunch:
         if self.is_watched:
             self._fetch(cell_files.NOTES, name)
 
-    def terminate(self) -> None:
-        """Have the helper send the command SIGTERM."""
-        self.post_note(monitor_files.TERMINATE)
-
-    def stop(self) -> None:
-        """Do nothing: the helper kills the command before it reports."""
-
     def serve_request(self) -> None:
         """Kill the peer if the cell asks for that. For a command, fetch its progress."""
         if not self._cell.runs_command:
@@ -118,9 +107,6 @@ class PodLaunch:
         before = self._pod.status(request.role)["restartCount"]
         self._relay([PYTHON, "-Sc", f"import os; os.kill(1, {signal.SIGALRM:d})"], request.role)
         return wait_until(has_ended)
-
-    def update_logs(self) -> None:
-        """Do nothing: the logs are followed as they grow."""
 
     def finish(self) -> None:
         """Fetch the cell's files, and the rest of the main container's log."""

@@ -15,12 +15,14 @@ from shmharness.model import adapters, monitor_files
 from shmharness.model.cell import DEFAULT_SHM_SIZE, HELPER, MAIN, PEER, PROBE, Cell, Conditions
 from shmharness.model.conditions import probe_cell
 from shmharness.model.job import DIRECTORY, OUT, Job
+from shmharness.util.sizes import format_quantity
 
 LABEL = "shmharness.run"
 _NOBODY = 65534
 _HELPER_MEMORY = 64 << 20
 _COLLECT_SECONDS, _TIME_TO_LIVE = 180, 300
 _CELL_MOUNT = {"name": "shmharness-cell", "mountPath": DIRECTORY}
+_NOT_THE_TEMPLATES = ("command", "args", "restartPolicy", "restartPolicyRules")
 _IDLE = "import signal; signal.signal(signal.SIGTERM, lambda *_: None); signal.pause()"
 _AWAIT_HELPER = (
     "import os, time\n"
@@ -80,7 +82,7 @@ class Manifests:
             "volumes": _volumes(name, cell),
             "hostIPC": conditions.ipc == "host" or None,
             "shareProcessNamespace": is_watched or None,
-            "resources": pod_memory and {"limits": {"memory": _quantity(pod_memory)}},
+            "resources": pod_memory and {"limits": {"memory": format_quantity(pod_memory)}},
         }
         if conditions.user:
             user, _, group = conditions.user.partition(":")
@@ -122,7 +124,7 @@ class Manifests:
         return head | {"spec": limits | {"template": pod}}
 
     def _container(self, role: str, *settings: Any, defaults: Any = _CONTAINER_DEFAULTS) -> Any:
-        own = {"name": role, "image": self.image, "command": None, "args": None}
+        own = {"name": role, "image": self.image} | dict.fromkeys(_NOT_THE_TEMPLATES)
         container = merge({}, defaults, template.container(self.template, role), own, *settings)
         for key in container.keys() & {"command", "args"}:  # kubelet would expand $(NAME)
             container[key] = [word.replace("$", "$$") for word in container[key]]
@@ -133,20 +135,20 @@ class Manifests:
         settings = {"command": [PYTHON, "-c", _IDLE], "volumeMounts": [_CELL_MOUNT]}
         if cell.runs_command:
             seconds = cell.timeout + self.start_seconds + _COLLECT_SECONDS
+            longer = dataclasses.replace(job, cell=dataclasses.replace(cell, timeout=seconds))
             settings = merge(
-                _python(
-                    dataclasses.replace(job, cell=dataclasses.replace(cell, timeout=seconds)),
-                    HELPER,
-                ),
+                _python(longer, HELPER),
                 {"volumeMounts": _shm_mounts(cell.conditions)},
                 # kubelet starts the next container, the command's, only after this hook.
                 {"lifecycle": {"postStart": {"exec": {"command": [PYTHON, "-c", _AWAIT_HELPER]}}}},
             )
             if cell.conditions.shm == "full" or cell.fault == "shm-fill":  # it is charged for that
                 memory += cell.conditions.pod_shm_size or 0
-        limit = _quantity(min(memory, cell.conditions.pod_memory or memory))
-        limits = {"resources": {"limits": {"cpu": "500m", "memory": limit}}}
-        return self._container(HELPER, settings, defaults=merge(_CONTAINER_DEFAULTS, limits))
+        limit = format_quantity(min(memory, cell.conditions.pod_memory or memory))
+        own = {"resources": {"limits": {"cpu": "500m", "memory": limit}}}
+        # Only the command's own user may inspect it and send it signals.
+        own["securityContext"] = template.container(self.template, MAIN).get("securityContext", {})
+        return self._container(HELPER, settings, defaults=merge(_CONTAINER_DEFAULTS, own))
 
     def _command_settings(self, cell: Cell) -> Any:
         image, docker = cell.image or self.image, cell.conditions.docker
@@ -164,17 +166,12 @@ class Manifests:
         }
 
 
-def _quantity(size: int) -> str:
-    units = {"Gi": 30, "Mi": 20, "Ki": 10, "": 0}
-    return next(f"{size >> bits}{unit}" for unit, bits in units.items() if size % (1 << bits) == 0)
-
-
 def _python(job: Job, role: str) -> Any:
     return {"command": [PYTHON, *job.arguments(role, DIRECTORY)], "volumeMounts": [_CELL_MOUNT]}
 
 
 def _condition_settings(conditions: Conditions) -> Any:
-    limits = {"memory": _quantity(conditions.memory)} if conditions.memory else {}
+    limits = {"memory": format_quantity(conditions.memory)} if conditions.memory else {}
     limits |= {"cpu": f"{round(conditions.cpus * 1000)}m"} if conditions.cpus else {}
     return {
         "resources": {"limits": limits, "requests": limits} if limits else {},
@@ -205,7 +202,7 @@ def _volumes(name: str, cell: Cell) -> list[Any]:
     if _shm_mounts(conditions):
         # kubelet caps the volume at the pod's limit, which the helper's must not raise.
         size = conditions.shm_size if conditions.pod_memory else conditions.pod_shm_size
-        memory = {"medium": "Memory", "sizeLimit": _quantity(size or DEFAULT_SHM_SIZE)}
+        memory = {"medium": "Memory", "sizeLimit": format_quantity(size or DEFAULT_SHM_SIZE)}
         volumes.append({"name": "shmharness-shm", "emptyDir": memory})
     if items := [
         {"key": f"file-{number}", "path": str(adapter_files.relative_path(cell, path))}

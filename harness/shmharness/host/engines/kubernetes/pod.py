@@ -1,6 +1,7 @@
 """Creates one Job, follows its pod and its logs, and deletes it."""
 
 import contextlib
+import datetime
 import logging
 import math
 import time
@@ -15,6 +16,7 @@ from shmharness.util.text import as_text
 _POLL_SECONDS, _DELETE_SECONDS, _LOG_RETRY_SECONDS = 0.5, 30, 60
 _EVENT_SECONDS = 2
 _KUBELET_RETRY_SECONDS = 30  # in this time, kubelet tries three times to pull an image
+_ROTATED_BYTES, _JUMP_SECONDS = 4 << 20, 5  # by default, a file lasts for 10 MiB and 10 s or more
 _NORMAL_WAITS = (None, "ContainerCreating", "PodInitializing")
 _FINAL_WAITS = ("InvalidImageName", "ErrImageNeverPull")
 _REFUSALS = ("is forbidden", "is invalid", "denied the request")
@@ -159,7 +161,7 @@ class Pod:
         while not self._is_closed:
             is_over = "terminated" in self.state(role)
             query = {"sinceTime": last.decode()} if last else {}
-            is_resuming = bool(last)
+            is_resuming, size, lag = bool(last), 0, 0.0
             try:
                 for line in self._cluster.log(
                     self.name, role, follow=True, timestamps=True, **query
@@ -170,7 +172,11 @@ class Pod:
                     if is_resuming and stamp <= newest:
                         is_resuming = stamp != last
                         continue
-                    yield _GAP + text if is_resuming else text
+                    # kubelet skips whole files for a slow reader, whose lag then drops at once.
+                    written = datetime.datetime.fromisoformat(stamp.decode()).timestamp()
+                    earlier_lag, lag, size = lag, time.time() - written, size + len(line)
+                    has_jumped = size > _ROTATED_BYTES and lag < earlier_lag - _JUMP_SECONDS
+                    yield _GAP + text if is_resuming or has_jumped else text
                     last, newest, is_resuming = stamp, max(stamp, newest), False
                 if is_over:
                     return
@@ -191,7 +197,7 @@ class Pod:
                 self._cluster.request("GET", f"pods/{self.name}")
         except ClusterError as error:
             if error.status != 404:
-                _log.warning("%s", as_text(f"could not delete the Job {job}: {error}"))
+                _log.warning("%s", as_text(f"the Job {job} may be left to expire: {error}"))
 
 
 def _is_disruption(condition: Any) -> bool:

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import pydantic
 import yaml
 
+from shmharness.diagnose.lint import reader
+from shmharness.diagnose.lint.nodes import BrokenFileError
 from shmharness.model.cell import HELPER, MAIN
-from shmharness.util import limits
 from shmharness.util.errors import CannotRunError
 
 _MAX_BYTES = 1 << 20
@@ -42,19 +43,12 @@ class _Template(_Part):
 def read(path: Path) -> dict[str, Any]:
     """Return the `metadata` and `spec` of a Pod or a PodTemplate, or raise CannotRunError."""
     try:
-        content = limits.read_bytes(path, _MAX_BYTES)
-        if content.lstrip().startswith(b"{"):  # YAML forbids the tabs that JSON allows
-            content = content.replace(b"\t", b" ")
-        depth = 0
-        for event in yaml.parse(content):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > limits.MAX_LEVELS:
-                raise limits.too_deep(path)
-            if isinstance(event, yaml.AliasEvent):
-                raise CannotRunError(f"{path}: a pod template cannot have YAML aliases")
-        documents = [each for each in yaml.safe_load_all(content) if each is not None]
-    except yaml.YAMLError as error:
+        content = reader.read_bytes(str(path), _MAX_BYTES)
+        reader.parse(content, str(path))  # it has limits, and finds a key that is given twice
+        documents = list(filter(None, yaml.load_all(content, yaml.CSafeLoader)))
+    except BrokenFileError as error:
+        raise CannotRunError(str(error)) from None
+    except (yaml.YAMLError, ValueError) as error:
         raise CannotRunError(f"{path} is not valid YAML: {error}") from None
     if len(documents) != 1 or not isinstance(document := documents[0], dict):
         raise CannotRunError(f"{path} has to be one Pod or PodTemplate, or just its `spec:`")
@@ -67,6 +61,8 @@ def read(path: Path) -> dict[str, Any]:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         raise CannotRunError(f"{path}: {where}: {first['msg']}") from None
+    for key in document.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}:
+        raise CannotRunError(f"{path}: {key} is not a field of a Pod; indent it under `spec:`")
     for key in filter(document["spec"].get, _RESERVED):
         raise CannotRunError(f"{path}: spec.{key} is the harness's to set, from a cell's keys")
     for mount in (mount for each in template.spec.containers for mount in each.mounts):
