@@ -73,7 +73,8 @@ def examples_to_run(tier):
 
 def _is_run_by_the_image_tier(example):
     """That tier takes a block from its page with `documented("words in it")`, and runs it."""
-    sources = "".join(file.read_text() for file in ROOT.glob("tests/image/*.py"))
+    files = [*ROOT.glob("tests/image/*.py"), ROOT / "tests/support/remote_engine.py"]
+    sources = "".join(file.read_text() for file in files)
     asked = re.findall(r'\.documented\("(.+?)"\)', sources)
     is_its_page = example.page in ("docs/how-to/remote-engine.md", "docs/how-to/nightly.md")
     return is_its_page and any(words in example.text for words in asked)

@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,7 +66,7 @@ class Runner:
             ]
             try:
                 return [
-                    CellResult.of(_as_stored(cell), [future.result() for future in runs])
+                    CellResult.of(_as_stored(cell), [_result_of(future) for future in runs])
                     for cell, runs in zip(cells, futures, strict=True)
                 ]
             except BaseException:
@@ -155,6 +155,13 @@ class Runner:
             if time.monotonic() > deadline:
                 return Outcome.because("fail", "hang", f"not done after {cell.timeout:g} s")
         return exit_
+
+
+def _result_of(future: Future[Run]) -> Run:
+    """Wait in short steps, as a signal that misses the wait is handled only when the wait ends."""
+    while not wait([future], _POLL_SECONDS).done:
+        pass
+    return future.result()
 
 
 def _as_stored(cell: Cell) -> Cell:

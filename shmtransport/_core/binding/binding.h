@@ -88,7 +88,8 @@ typedef struct Operation {
 } Operation;
 
 /* A `PyMethodDef` for a function whose signature is not exactly PyCFunction's. */
-#define METHOD(name, function, flags, doc) {name, (PyCFunction)(void (*)(void))function, flags, doc}
+#define METHOD(name, function, flags, doc)                                                         \
+    { name, (PyCFunction)(void (*)(void))function, flags, doc }
 #define FAST (METH_FASTCALL | METH_KEYWORDS)
 
 extern PyType_Spec endpoint_spec, enqueuer_spec, fanout_spec, poller_spec, workspace_spec;

@@ -127,7 +127,8 @@ static PyObject *endpoint_detach(Endpoint *self, PyObject *Py_UNUSED(ignored)) {
 PyObject *endpoint_counters(Endpoint *self, PyObject *Py_UNUSED(ignored)) {
     typedef unsigned long long K;
     return Py_BuildValue("KKKKK", (K)self->messages_sent, (K)self->bytes_sent,
-                         (K)self->messages_received, (K)self->bytes_received, (K)self->views_copied);
+                         (K)self->messages_received, (K)self->bytes_received,
+                         (K)self->views_copied);
 }
 
 PyObject *endpoint_progress(Endpoint *self, PyObject *Py_UNUSED(ignored)) {
