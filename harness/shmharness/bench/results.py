@@ -1,11 +1,12 @@
 """The cases of a benchmark, and their results."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 OURS, GLOO = "shmtransport", "Gloo"
+Progress = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,27 @@ class BenchmarkResult:
     cases: list[CaseResult]
     idle_percent: dict[str, float]  # of one CPU, by contender
     missing: dict[str, str]  # what was not measured, with the reason or the way to install it
+
+
+Sample = tuple[Case, str, float]  # a contender's seconds for one operation
+
+
+def measure_rounds(
+    cases: Sequence[Case],
+    rounds: int,
+    on_progress: Progress,
+    run_round: Callable[[int, Progress], Iterable[Sample]],
+) -> list[CaseResult]:
+    """Call `run_round` with each round's number, and return the cases that it has samples of."""
+    seconds: dict[Case, dict[str, list[float]]] = {case: {} for case in cases}
+
+    def report(job: str) -> None:
+        on_progress(f"round {number + 1} of {rounds}: {job}")
+
+    for number in range(rounds):
+        for case, contender, sample in run_round(number, report):
+            seconds[case].setdefault(contender, []).append(sample)
+    return [CaseResult(case, samples) for case, samples in seconds.items() if samples]
 
 
 def from_rounds(

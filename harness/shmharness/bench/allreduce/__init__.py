@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,37 +16,34 @@ import shmtransport
 from shmharness.bench import ranks, timing
 from shmharness.bench.allreduce import deepspeed
 from shmharness.bench.allreduce.cases import CASES, DEEPSPEED, DEEPSPEED_FP32, MPI, AllReduceCase
-from shmharness.bench.results import OURS, BenchmarkResult, CaseResult
+from shmharness.bench.results import OURS, BenchmarkResult, Progress, Sample, measure_rounds
 from shmharness.util.errors import CannotRunError
 
 __all__ = ["CASES", "run"]
 
 
 def run(
-    cases: Sequence[AllReduceCase], rounds: int, seconds: float, on_progress: Callable[[str], None]
+    cases: Sequence[AllReduceCase], rounds: int, seconds: float, on_progress: Progress
 ) -> BenchmarkResult:
     """Measure the cases, and return the times of every contender that could run."""
     ranks.prepare_torch()
     from shmharness.bench.allreduce import rank
 
     missing, library = _find_libraries(cases, on_progress)
-    results = []
-    for case in cases:
-        if case.cpus > len(os.sched_getaffinity(0)):
-            missing[case.name] = f"it needs {case.cpus} CPUs"
-        else:
-            results.append(CaseResult(case, {name: [] for name in _contenders(case, missing)}))
+    usable = len(os.sched_getaffinity(0))
+    missing |= {case.name: f"it needs {case.cpus} CPUs" for case in cases if case.cpus > usable}
+    cases = [case for case in cases if case.name not in missing]
 
-    for number in range(rounds):
-        for size, cpus in dict.fromkeys((each.case.ranks, each.case.cpus) for each in results):
-            on_progress(f"round {number + 1} of {rounds}: {size} ranks on {cpus} CPUs")
+    def run_round(number: int, report: Progress) -> Iterator[Sample]:
+        for size, cpus in dict.fromkeys((case.ranks, case.cpus) for case in cases):
+            report(f"{size} ranks on {cpus} CPUs")
             turns = [
-                (result, name)
-                for result in results
-                if (result.case.ranks, result.case.cpus) == (size, cpus)
-                for name in timing.alternate(list(result.seconds), number)
+                (case, name)
+                for case in cases
+                if (case.ranks, case.cpus) == (size, cpus)
+                for name in timing.alternate(_contenders(case, missing), number)
             ]
-            job = rank.RankJob([(r.case.name, name) for r, name in turns], seconds, library)
+            job = rank.RankJob([(case.name, name) for case, name in turns], seconds, library)
             timeout = ranks.TIMEOUT + 3 * seconds * len(turns)
             if any(name == MPI for _, name in turns):
                 figures = _launch_with_mpi(size, cpus, timeout, json.dumps(job))
@@ -54,9 +51,9 @@ def run(
                 figures = ranks.launch(size, timeout, rank.main, job)
             if not figures:
                 raise CannotRunError(f"the job of {size} ranks did not finish")
-            for (result, name), figure in zip(turns, figures, strict=True):
-                result.seconds[name].append(figure)
+            yield from ((*turn, figure) for turn, figure in zip(turns, figures, strict=True))
 
+    results = measure_rounds(cases, rounds, on_progress, run_round)
     idle = {OURS: _idle_percent(timing.idle_seconds(seconds))}
     return BenchmarkResult(results, idle, missing)
 
@@ -74,7 +71,7 @@ def _idle_percent(seconds: float) -> float:
 
 
 def _find_libraries(
-    cases: Sequence[AllReduceCase], on_progress: Callable[[str], None]
+    cases: Sequence[AllReduceCase], on_progress: Progress
 ) -> tuple[dict[str, str], str]:
     """Return the libraries that cannot run, with the remedies, and the path of DeepSpeed's."""
     missing, library = {}, ""

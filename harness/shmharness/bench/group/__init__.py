@@ -1,10 +1,18 @@
 """Compares the CPU time that all ranks take to form a group. `rank` measures it."""
 
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 from shmharness.bench import ranks, timing
-from shmharness.bench.results import GLOO, OURS, BenchmarkResult, Case, CaseResult
+from shmharness.bench.results import (
+    GLOO,
+    OURS,
+    BenchmarkResult,
+    Case,
+    Progress,
+    Sample,
+    measure_rounds,
+)
 from shmharness.util.errors import CannotRunError
 
 FLOOR = "its pipes, in one process"
@@ -15,18 +23,17 @@ CASES = tuple(
 
 
 def run(
-    cases: Sequence[Case], rounds: int, seconds: float, on_progress: Callable[[str], None]
+    cases: Sequence[Case], rounds: int, seconds: float, on_progress: Progress
 ) -> BenchmarkResult:
     """Form each group once in every round, however many `seconds` that takes."""
     ranks.prepare_torch()
     from shmharness.bench.group import rank
 
-    results = [CaseResult(case, {name: [] for name in case.contenders}) for case in cases]
-    for number in range(rounds):
-        for result in results:
-            for name in timing.alternate(result.case.contenders, number):
-                on_progress(f"round {number + 1} of {rounds}: {result.case.name}, {name}")
-                size = result.case.ranks
+    def run_round(number: int, report: Progress) -> Iterator[Sample]:
+        for case in cases:
+            for name in timing.alternate(case.contenders, number):
+                report(f"{case.name}, {name}")
+                size = case.ranks
                 if name == FLOOR:
                     used = ranks.launch(1, ranks.TIMEOUT, rank.make_pipes, size * (size - 1) // 2)
                 else:
@@ -34,5 +41,6 @@ def run(
                     used = ranks.launch(size, ranks.TIMEOUT, rank.form, ports, name)
                 if not used:
                     raise CannotRunError(f"{name} did not finish with {size} ranks")
-                result.seconds[name].append(used)
-    return BenchmarkResult(results, {}, {})
+                yield case, name, used
+
+    return BenchmarkResult(measure_rounds(cases, rounds, on_progress, run_round), {}, {})

@@ -9,12 +9,12 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 import shmtransport
 from shmharness.bench import ranks, timing
 from shmharness.bench.pipe.cases import CASES, ICEORYX, MPI
-from shmharness.bench.results import OURS, BenchmarkResult, Case, CaseResult
+from shmharness.bench.results import OURS, BenchmarkResult, Case, Progress, Sample, measure_rounds
 from shmharness.util.errors import CannotRunError
 
 __all__ = ["CASES", "run"]
@@ -34,19 +34,18 @@ def _missing_libraries() -> dict[str, str]:
 
 
 def run(
-    cases: Sequence[Case], rounds: int, seconds: float, on_progress: Callable[[str], None]
+    cases: Sequence[Case], rounds: int, seconds: float, on_progress: Progress
 ) -> BenchmarkResult:
     """Measure the cases, and return the times of every contender that could run."""
     missing = _missing_libraries()
-    results = [
-        CaseResult(case, {name: [] for name in case.contenders if name not in missing})
-        for case in cases
-    ]
-    for number in range(rounds):
-        for result in results:
-            for name in timing.alternate(list(result.seconds), number):
-                on_progress(f"round {number + 1} of {rounds}: {result.case.name}, {name}")
-                result.seconds[name].append(_measure(name, result.case, seconds))
+
+    def run_round(number: int, report: Progress) -> Iterator[Sample]:
+        for case in cases:
+            for name in timing.alternate([n for n in case.contenders if n not in missing], number):
+                report(f"{case.name}, {name}")
+                yield case, name, _measure(name, case, seconds)
+
+    results = measure_rounds(cases, rounds, on_progress, run_round)
     idle = {OURS: _idle_percent(timing.idle_seconds(seconds))}
     return BenchmarkResult(results, idle, missing)
 

@@ -3,10 +3,10 @@
 `cases` lists what is measured, and `rank` measures it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 from shmharness.bench import ranks
-from shmharness.bench.results import BenchmarkResult, Case, CaseResult
+from shmharness.bench.results import BenchmarkResult, Case, Progress, Sample, measure_rounds
 from shmharness.bench.training.cases import CASES
 from shmharness.util.errors import CannotRunError
 
@@ -14,20 +14,18 @@ __all__ = ["CASES", "run"]
 
 
 def run(
-    cases: Sequence[Case], rounds: int, seconds: float, on_progress: Callable[[str], None]
+    cases: Sequence[Case], rounds: int, seconds: float, on_progress: Progress
 ) -> BenchmarkResult:
     """Measure the cases, and return the times of every contender."""
     ranks.prepare_torch()
     from shmharness.bench.training import rank
 
-    results = [CaseResult(case, {name: [] for name in case.contenders}) for case in cases]
-    for number in range(rounds):
-        for result in results:
-            case = result.case
-            on_progress(f"round {number + 1} of {rounds}: {case.name}")
+    def run_round(_: int, report: Progress) -> Iterator[Sample]:
+        for case in cases:
+            report(case.name)
             timeout = ranks.TIMEOUT + 3 * seconds * len(case.contenders)
             if not (figures := ranks.launch(case.ranks, timeout, rank.main, case, seconds)):
                 raise CannotRunError(f"the case {case.name!r} did not finish")
-            for name, figure in figures.items():
-                result.seconds[name].append(figure)
-    return BenchmarkResult(results, {}, {})
+            yield from ((case, name, figure) for name, figure in figures.items())
+
+    return BenchmarkResult(measure_rounds(cases, rounds, on_progress, run_round), {}, {})
