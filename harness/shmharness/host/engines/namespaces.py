@@ -20,13 +20,13 @@ from shmharness.container.faults.registry import FAULTS
 from shmharness.diagnose.doctor import procfs
 from shmharness.host.engines import base, mounts
 from shmharness.host.engines.base import EngineOptions, Exit, UnmetConditionsError, wait_for_watcher
-from shmharness.host.engines.log_file import copy_head_and_tail
 from shmharness.model import monitor_files
 from shmharness.model.capabilities import detect
 from shmharness.model.cell import MAIN, Cell
 from shmharness.model.job import DIRECTORY, OUT, Job
 from shmharness.model.outcome import NEEDS_DOCKER
 from shmharness.util.errors import CannotRunError
+from shmharness.util.log_file import copy_head_and_tail
 
 _UNSHARE = ["unshare", "--mount", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 # The options of nsenter, and the files in /proc/PID/ns.

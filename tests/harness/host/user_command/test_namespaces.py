@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from shmharness.host.engines import log_file
+from shmharness.util import log_file
 from support import SHMHARNESS, in_namespaces, shmharness
 
 RUN = ["run", "--engine", "namespaces"]

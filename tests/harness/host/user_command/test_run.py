@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from shmharness.host.engines import log_file
+from shmharness.util import log_file
 from support import SHMHARNESS, in_namespaces, shmharness, wait_until
 
 KILL = ["--fault", "kill-worker", "--fault-after", "forked"]

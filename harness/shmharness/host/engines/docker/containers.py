@@ -22,10 +22,10 @@ from docker.models.containers import Container
 from shmharness.host.engines.base import Exit, Launch, LaunchError, wait_for_watcher
 from shmharness.host.engines.docker.python.base import PythonSource
 from shmharness.host.engines.in_image import unpack
-from shmharness.host.engines.log_file import copy_head_and_tail
 from shmharness.model.cell import KILLER, MAIN, PROBE, WATCHER, Cell
 from shmharness.model.engine_requests import Reply, Request
 from shmharness.model.job import DIRECTORY
+from shmharness.util.log_file import copy_head_and_tail
 from shmharness.util.polling import wait_until
 
 _EXIT_SECONDS = 2

@@ -25,12 +25,12 @@ from shmharness.host.engines.docker.python.image import ImagePython
 from shmharness.host.engines.docker.python.mounted import MountedPython
 from shmharness.host.engines.docker.reproduce import shell_commands
 from shmharness.host.engines.docker.spec import LABEL, make_spec
-from shmharness.host.engines.log_file import copy_head_and_tail
 from shmharness.model import adapters
 from shmharness.model.cell import MAIN, Cell
 from shmharness.model.job import DIRECTORY, Job
 from shmharness.model.observe import SHM
 from shmharness.util.errors import CannotRunError
+from shmharness.util.log_file import copy_head_and_tail
 
 # Beside its own errors, the SDK raises those of `requests`, and ValueError for a bad option.
 _ENGINE_ERRORS = (docker.errors.DockerException, OSError, ValueError)

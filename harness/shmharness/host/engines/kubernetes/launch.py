@@ -16,10 +16,10 @@ from shmharness.host.engines import in_image
 from shmharness.host.engines.base import Exit, Launch, LaunchError, UnmetConditionsError
 from shmharness.host.engines.in_image import PYTHON
 from shmharness.host.engines.kubernetes.pod import Pod
-from shmharness.host.engines.log_file import copy_head_and_tail
 from shmharness.model import cell_files, monitor_files
 from shmharness.model.cell import HELPER, MAIN, Cell
 from shmharness.model.engine_requests import Reply, Request
+from shmharness.util.log_file import copy_head_and_tail
 from shmharness.util.polling import wait_until
 
 _POLL_SECONDS, _PROGRESS_SECONDS, _LOG_SECONDS, _MAX_LAG_SECONDS = 1, 5, 120, 5
