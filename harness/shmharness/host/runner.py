@@ -23,7 +23,7 @@ from shmharness.host.results.results_json import CellResult, Run
 from shmharness.host.user_command.supervisor import supervise
 from shmharness.host.user_command.verdict import evaluate
 from shmharness.model import adapters
-from shmharness.model.cell import Cell
+from shmharness.model.cell import MAIN, Cell
 from shmharness.model.job import Job
 from shmharness.model.outcome import FILE_NAME as OUTCOME_FILE
 from shmharness.model.outcome import Outcome
@@ -126,6 +126,10 @@ class Runner:
                     outcome = exit_
                 else:
                     outcome = _read_outcome(directory, exit_)
+                if launch.log_gap:  # only now, or it would count as the command's last line
+                    run.warnings.append(launch.log_gap)
+                    with (directory / f"{MAIN}.log").open("a") as log:
+                        log.write(f"\n[{launch.log_gap}]\n")
             except UnmetConditionsError as error:
                 unmet = Outcome.because("not-run", "conditions", str(error))
                 outcome = _INTERRUPTED if self.cancelled.is_set() else unmet

@@ -56,6 +56,7 @@ class Launch:
         self.is_watched = is_watched  # whether a command's /dev/shm is sampled
         self.node = node  # the machine, if the engine has several
         self.warnings: list[str] = []  # the engine's warnings about these containers
+        self.log_gap = ""  # once it is closed, why the main container's log may not be whole
         self.started = time.monotonic()  # when the main container started
         self.memory = MemoryWatch()  # an engine starts it if it sees the main container's cgroup
 
