@@ -1,19 +1,21 @@
 """The control connection: handshake messages over a non-blocking socket.
 
 A handshake is a coroutine that yields a `Wait` whenever it would block. A connector drives one
-with `run`, and an `Acceptor` drives many on one thread.
+with `run`, a group's rank drives many with `run_all`, and an `Acceptor` many on its one thread.
 """
 
 import array
+import contextlib
 import errno
 import os
 import select
 import socket
 import threading
 import time
+import types
 from collections.abc import Coroutine, Generator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from shmtransport._net.address import Address, shortened
 from shmtransport._options import Deadline
@@ -74,6 +76,50 @@ class Driver:
     async def resolve(self, address: Address, deadline: Deadline) -> list[tuple[int, Any]]:
         """Look the address up."""
         return address.resolve(deadline)
+
+
+class InterleavingDriver(Driver):
+    """Passes each wait of a connector up to `run_all`, which says whether the socket is ready."""
+
+    @types.coroutine
+    def run(self, steps: Coroutine[Any, None, T], deadline: Deadline) -> Generator[Wait, bool, T]:
+        """Drive a handshake, and return its result."""
+        try:
+            while True:
+                wait: Wait = steps.send(None)
+                while not (yield wait):
+                    if deadline.passed:
+                        raise TimeoutError(errno.ETIMEDOUT, "no answer")
+        except StopIteration as end:
+            return cast("T", end.value)
+        finally:
+            steps.close()
+
+
+def run_all(connectors: list[Coroutine[Any, Any, None]], at_once: int) -> None:
+    """Drive connectors that use an `InterleavingDriver`. The first error ends them all."""
+    poller, unstarted = select.poll(), iter(connectors)
+    waiting: dict[int, Coroutine[Any, Any, None]] = {}  # by the descriptor that each waits on
+
+    def advance(steps: Coroutine[Any, Any, None], is_ready: bool | None) -> None:
+        with contextlib.suppress(StopIteration):
+            wait: Wait = steps.send(is_ready)
+            waiting[wait.sock.fileno()] = steps
+            poller.register(wait.sock, wait.events)
+
+    try:
+        while True:
+            while len(waiting) < at_once and (steps := next(unstarted, None)):
+                advance(steps, None)
+            if not waiting:
+                return
+            ready = dict(poller.poll(100))  # milliseconds between checks of the deadlines
+            for descriptor in ready or list(waiting):
+                poller.unregister(descriptor)
+                advance(waiting.pop(descriptor), bool(ready))
+    finally:
+        for steps in connectors:
+            steps.close()
 
 
 class ControlConnection:

@@ -131,11 +131,11 @@ def usable_cpus(proc: Path = _SELF) -> float:
 
 def _cgroups(proc: Path, controller: str) -> list[tuple[Path, str]]:
     """Return the directory and file system type of this cgroup, and of each visible parent."""
-    return _parse_cgroups(_read(proc, "cgroup"), _read(proc, "mountinfo"), controller)
+    return _find_cgroups(proc, _read(proc, "cgroup"), controller)
 
 
-@functools.lru_cache(maxsize=2)  # every new ring asks, and the answer seldom changes
-def _parse_cgroups(groups: str, mounts: str, controller: str) -> list[tuple[Path, str]]:
+@functools.lru_cache(maxsize=2)  # every new ring asks, and listing the mounts is slow
+def _find_cgroups(proc: Path, groups: str, controller: str) -> list[tuple[Path, str]]:
     memberships, levels = {}, []
     for line in groups.splitlines():
         _, controllers, path = line.split(":", 2)
@@ -144,7 +144,7 @@ def _parse_cgroups(groups: str, mounts: str, controller: str) -> list[tuple[Path
 
     if "cgroup" in memberships:  # on a host with both, the controller is in version 1
         memberships.pop("cgroup2", None)
-    for line in mounts.splitlines():
+    for line in _read(proc, "mountinfo").splitlines():
         if " - cgroup" not in line:
             continue
         fields = line.split()

@@ -113,8 +113,15 @@ def connect_to_listening(
     addresses: Iterable[str], run_handshake: Handshake[T], deadline: Deadline
 ) -> T:
     """Connect to a listener that has published its addresses, so a refusal is not retried."""
+    return run(reach_listening(Driver(), addresses, run_handshake, deadline), deadline)
+
+
+async def reach_listening(
+    driver: Driver, addresses: Iterable[str], run_handshake: Handshake[T], deadline: Deadline
+) -> T:
+    """Do the work of `connect_to_listening`, and leave the waiting to `driver`."""
     targets = [each for address in addresses for each in on_each_link(parse_address(address))]
-    return connect_with_retry(targets, run_handshake, deadline, _WHILE_BUSY)
+    return await _retry(driver, targets, run_handshake, deadline, _WHILE_BUSY)
 
 
 def connect_with_retry(

@@ -47,10 +47,16 @@ async def select_transport(
     options: Options,
     cleanup: contextlib.ExitStack,
     candidates: Candidates = CANDIDATES,
+    agreed: AgreedOptions | None = None,
 ) -> tuple[Negotiated, Selection, AgreedOptions]:
-    """Find the best transport between two ends that have authenticated each other."""
-    agreed = await agree(control, role, options)
-    segments.reclaim_orphans()
+    """Find the best transport between two ends that have authenticated each other.
+
+    The ranks of a group pass `agreed`, since they know each other's options, and they reclaim
+    orphaned segments once instead of for each pair.
+    """
+    if not agreed:
+        agreed = await agree(control, role, options)
+        segments.reclaim_orphans()
     context = await _make_context(control, role, agreed, cleanup)
     link, selection = await _select(context, agreed, candidates)
     if link.mapping:

@@ -22,7 +22,7 @@ blocking `connect`, a listener's one thread for many clients, and the fuzzer.
 import enum
 import hmac
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
@@ -206,14 +206,15 @@ async def agree(channel: MessageChannel, role: Role, options: Options) -> Agreed
     if ring_bytes not in RING_BYTES_RANGE or limit not in MESSAGE_BYTES_RANGE:
         raise ProtocolError("the other end asked for sizes that are out of range")
 
-    allowed = {role: options.transports, role.other: terms["transports"]}
-    ruled_out = {}
-    for transport in TRANSPORTS:
-        if ends := [end for end in Role if transport not in allowed[end]]:
-            ruled_out[transport] = " and the ".join(ends)
     return AgreedOptions(
         peer=terms["process"],
-        ruled_out=ruled_out,
+        ruled_out=rule_out({role: options.transports, role.other: terms["transports"]}),
         ring_bytes=min(ring_bytes, options.ring_bytes),
         max_message_bytes=min(limit, options.max_message_bytes),
     )
+
+
+def rule_out(allowed: Mapping[Role, Container[str]]) -> dict[str, str]:
+    """Return each transport that an end does not allow, with the names of those ends."""
+    ends = {name: [end for end in Role if name not in allowed[end]] for name in TRANSPORTS}
+    return {name: " and the ".join(ends[name]) for name in TRANSPORTS if ends[name]}

@@ -66,7 +66,7 @@ class Decoder:
 
 def _parse(body: bytes) -> Message:
     try:
-        message = json.loads(body)
+        message = json.loads(body.decode())
     except (ValueError, RecursionError):
         raise ProtocolError("the other end sent a handshake message that is not JSON") from None
     kind = message.get("type") if isinstance(message, dict) else None

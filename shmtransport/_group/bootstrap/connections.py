@@ -11,16 +11,17 @@ import socket
 from collections.abc import Callable
 
 from shmtransport._errors import NoTransportError
+from shmtransport._group.bootstrap.rendezvous import RankInfo
 from shmtransport._native import Mapping
 from shmtransport._net.acceptor import ConnectionHandler
-from shmtransport._net.control import ControlConnection
+from shmtransport._net.control import ControlConnection, InterleavingDriver
 from shmtransport._net.sockets import bound_address
 from shmtransport._options import Deadline, Options
 from shmtransport._os.waiting import Notifier
-from shmtransport._pipe.connect import connect_to_listening
+from shmtransport._pipe.connect import connect_to_listening, reach_listening
 from shmtransport._pipe.negotiation import authenticated, select_transport
 from shmtransport._pipe.pipe import Pipe
-from shmtransport._protocol.handshake import Role, expect
+from shmtransport._protocol.handshake import AgreedOptions, Role, expect, rule_out
 from shmtransport._selection import Attempt, UnavailableError
 from shmtransport._transports import CANDIDATES, segment_transfer
 from shmtransport._transports.base import Negotiated, NegotiationContext, report_unavailable
@@ -41,11 +42,11 @@ class PeerHandler(ConnectionHandler):
     """
 
     def __init__(
-        self, spec: SegmentSpec, options: Options, names: list[str], *, needs_posix: bool
+        self, spec: SegmentSpec, options: Options, infos: list[RankInfo], *, needs_posix: bool
     ) -> None:
         self._shared_segments = SharedSegments(spec)
         self._options = options
-        self.names = names
+        self.infos = infos
         self._needs_posix = needs_posix and POSIX in options.transports
         self.shared: Attempt | None = None  # how the ranks so far have joined the workspace
         self.pipes: dict[int, RankPipe] = {}  # by rank, until they are taken
@@ -64,8 +65,8 @@ class PeerHandler(ConnectionHandler):
             on_authenticated()
             request = await expect(control, "pair", "join")
             if request["type"] == "pair":
-                name = self.names[request["rank"] % len(self.names)]
-                pipe = await _make_pipe(control, Role.LISTENER, self._options, cleanup, name)
+                peer = self.infos[request["rank"] % len(self.infos)]
+                pipe = await _make_pipe(control, Role.LISTENER, self._options, cleanup, peer)
                 self.pipes[request["rank"]] = pipe
                 self.paired.notify()
                 return
@@ -96,12 +97,13 @@ async def _make_pipe(
     role: Role,
     options: Options,
     cleanup: contextlib.ExitStack,
-    name: str,
+    peer: RankInfo,
 ) -> RankPipe:
     is_tcp = control.sock.family != socket.AF_UNIX
     own_host = bound_address(control.sock).host if is_tcp else ""
-    link, selection, agreed = await select_transport(control, role, options, cleanup)
-    pipe = RankPipe(link, selection, dataclasses.replace(agreed, peer=name))
+    ruled_out = rule_out({role: options.transports, role.other: peer.transports})
+    agreed = AgreedOptions(peer.name, ruled_out, options.ring_bytes, options.max_message_bytes)
+    pipe = RankPipe(*await select_transport(control, role, options, cleanup, agreed=agreed))
     pipe.own_host = own_host
     return pipe
 
@@ -114,17 +116,17 @@ async def _send_request(
     return control
 
 
-def connect_pair(
-    addresses: list[str], name: str, rank: int, options: Options, deadline: Deadline
+async def connect_pair(
+    addresses: list[str], peer: RankInfo, rank: int, options: Options, deadline: Deadline
 ) -> RankPipe:
-    """Return a pipe from `rank` to the lower rank at `addresses`, which errors call `name`."""
+    """Return a pipe from `rank` to the lower rank `peer`, which listens at `addresses`."""
 
     async def run_handshake(sock: socket.socket) -> RankPipe:
         with contextlib.ExitStack() as cleanup:
             control = await _send_request(sock, options, cleanup, "pair", rank)
-            return await _make_pipe(control, Role.CONNECTOR, options, cleanup, name)
+            return await _make_pipe(control, Role.CONNECTOR, options, cleanup, peer)
 
-    return connect_to_listening(addresses, run_handshake, deadline)
+    return await reach_listening(InterleavingDriver(), addresses, run_handshake, deadline)
 
 
 def join_workspace(

@@ -42,7 +42,7 @@ _INFO_TOPIC, _VALUE_KEY = "card", "notice"
 _TOPICS = ["card", "placement", "paired"]
 _RANK_0_TOPICS = [each for topic in _TOPICS for each in (topic, f"{topic}-list")]
 _RANK_0_TOPICS.insert(1, "roster")
-_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.0002, 0.1
+_PAUSE_PER_RANK, _LONGEST_PAUSE_SECONDS = 0.0002, 0.1
 # A previous claim that cannot be probed is presumed dead if it does not react within this time.
 _PREVIOUS_CLAIM_SECONDS = 2.0
 _OVER, _CONFLICT = 1, 2  # these are added to a claim's counter "over"
@@ -297,7 +297,8 @@ class Rendezvous:
                 if self.deadline.passed:
                     break
                 log_wait()
-                pause = max((time.monotonic() - began) / 8, _SHORTEST_PAUSE_SECONDS)
+                # One master serves every rank's polls, so a larger group polls less often.
+                pause = max((time.monotonic() - began) / 8, _PAUSE_PER_RANK * self._info.size)
                 time.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
         except Exception as error:
             error.add_note(f"Rank {self.rank} was waiting for rank {rank} to join the group.")

@@ -20,6 +20,7 @@ are waiting for, they raise that error too. `rendezvous` explains how keys from 
 kept apart, and how a rank that is killed is noticed.
 """
 
+import resource
 import socket
 from collections import Counter
 from contextlib import ExitStack, closing
@@ -39,9 +40,10 @@ from shmtransport._native import Mapping
 from shmtransport._net import interfaces
 from shmtransport._net.acceptor import Acceptor
 from shmtransport._net.address import Address
+from shmtransport._net.control import run_all
 from shmtransport._net.server_socket import ServerSocket
 from shmtransport._options import Deadline, Options
-from shmtransport._os import cgroup
+from shmtransport._os import cgroup, segments
 from shmtransport._os.threads import refuse_green_threads
 
 _MAX_DOMAIN_RANKS = 1024  # the core's SHMT_MAX_RANKS
@@ -84,18 +86,18 @@ def build_topology(
     rendezvous = Rendezvous(store, name, rank, me, Deadline(timeout))
     with rendezvous.participating() as liveness_socket, ExitStack() as unless_formed:
         infos = rendezvous.exchange_info()
-        names = [info.name for info in infos]
+        segments.reclaim_orphans()
         host_ranks = [peer for peer, info in enumerate(infos) if info.kernel == me.kernel]
         elsewhere = [info for info in infos if not rendezvous.shares_network(info)]
         ring_bytes = min(max(_MESH_BYTES // size, _RING_BYTES_RANGE[0]), _RING_BYTES_RANGE[1])
         options = replace(options, ring_bytes=ring_bytes)
         # Each rank has a secret of its own, so that a wrong address cannot lead to a wrong rank.
-        options_for = [options.with_secret(info.key.encode()) for info in infos]
+        options_for = [options.with_secret(info.key.encode()) for info in infos[: rank + 1]]
 
         spec = shm.spec(len(host_ranks))
         # A rank in another network namespace cannot be passed a memfd, but may see our /dev/shm.
         needs_posix = (me.kernel, me.shm_device) in [(it.kernel, it.shm_device) for it in elsewhere]
-        handler = PeerHandler(spec, options_for[rank], names, needs_posix=needs_posix)
+        handler = PeerHandler(spec, options_for[rank], infos, needs_posix=needs_posix)
         alike = not elsewhere and all(info.transports == me.transports for info in infos)
         if alike and "uds" in me.transports:  # no pair can end up on tcp, so none need start there
             address: Address = interfaces.abstract_address()
@@ -118,7 +120,7 @@ def build_topology(
             domain = [peer for peer in host_ranks if placements[peer].leader == leader]
             shared = None
             if len(domain) > 1 and (mapping := mapping or handler.mapping):
-                ranks = [(_side(host_ranks, leader, peer), names[peer]) for peer in domain]
+                ranks = [(_side(host_ranks, leader, peer), infos[peer].name) for peer in domain]
                 # The ranks whose CPU affinities overlap split those CPUs between them.
                 sharers = sum(bool(infos[peer].cpus & me.cpus) for peer in host_ranks)
                 cpus, allowed = cgroup.usable_cpus(), me.cpus.bit_count()
@@ -168,20 +170,26 @@ def _connect_pairs(
     cleanup: ExitStack,
 ) -> dict[int, RankPipe]:
     """Connect to every lower rank, accept every higher one, and return the pipes by rank."""
-    rank, deadline, names, pipes = rendezvous.rank, rendezvous.deadline, handler.names, {}
-    for peer in range(rank):
-        addresses = placements[peer].addresses
+    rank, deadline, infos, pipes = rendezvous.rank, rendezvous.deadline, handler.infos, {}
+
+    async def pair(peer: int) -> None:
+        addresses, options = placements[peer].addresses, options_for[peer]
         with rendezvous.connecting_to(peer):
-            pipes[peer] = connect_pair(addresses, names[peer], rank, options_for[peer], deadline)
+            pipes[peer] = await connect_pair(addresses, infos[peer], rank, options, deadline)
         cleanup.callback(pipes[peer]._abort)
+
+    # With many handshakes under way, each wake-up serves several. But each may have a descriptor
+    # in transit, and the kernel holds all of a user's, from every rank, to the limit on open files.
+    open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    run_all([pair(peer) for peer in range(rank)], max(open_files // 4 // len(infos), 1))
     rendezvous.check_claim()
     rendezvous.publish(None)
     rendezvous.read_all("paired")
-    higher = range(rank + 1, len(names))
+    higher = range(rank + 1, len(infos))
     if not handler.paired.wait_for(lambda: len(handler.pipes) == len(higher), deadline):
-        missing = (names[peer] for peer in higher if peer not in handler.pipes)
+        missing = (infos[peer].name for peer in higher if peer not in handler.pipes)
         raise TimeoutError(f"timed out: {' and '.join(missing)} did not connect")
     for peer in higher:
         pipes[peer] = handler.pipes.pop(peer)
         cleanup.callback(pipes[peer]._abort)
-    return pipes
+    return dict(sorted(pipes.items()))

@@ -230,3 +230,13 @@ def test_ranks_on_sockets_share_a_large_reduction_evenly():
 def test_the_limit_on_ranks_is_named():
     with pytest.raises(ValueError, match="size must be from 1 to 4096, not 4097"):
         Group(DictStore(), 0, 4097, 0)
+
+
+@pytest.mark.parametrize(("open_files", "at_once"), [(1024, 128), (7, 1)])
+def test_descriptors_in_transit_stay_within_a_quarter_of_the_limit(
+    monkeypatch, open_files, at_once
+):
+    monkeypatch.setattr(topology, "resource", mock.Mock(getrlimit=lambda _: (open_files, 1 << 20)))
+    monkeypatch.setattr(topology, "run_all", run_all := mock.Mock(wraps=topology.run_all))
+    with formed([0, 0]):
+        assert [call.args[1] for call in run_all.mock_calls] == [at_once] * 2

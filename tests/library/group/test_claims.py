@@ -127,7 +127,7 @@ def test_a_rank_that_times_out_says_so_on_every_topic_that_it_owes(store, fake_t
     assert store.read(f"1/paired/{rank}")["type"] == "TimeoutError"
     assert (round(fake_time.elapsed), len(caplog.records)) == (61, 1)
     pauses = fake_time.sleeps
-    assert (pauses[0], pauses[-1]) == (0.0002, 0.1)
+    assert (pauses[0], pauses[-1]) == (2 * 0.0002, 0.1)  # the first is for two ranks
     assert pauses[30] == pytest.approx(sum(pauses[:30]) / 8)
 
 

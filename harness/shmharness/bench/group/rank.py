@@ -12,11 +12,13 @@ from shmharness.bench.results import OURS
 from shmtransport import Group, Store, connect, listen
 
 dist: Any = torch.distributed
+# The fork server runs this. Importing torch can leave a full collection due, and every rank would
+# inherit that debt. The collector stays on in the ranks.
+gc.collect()
 
 
 def form(me: Rank, ports: "SimpleQueue[int]", contender: str) -> float:
     """Return the CPU seconds that all ranks take to open a store and form a group on it."""
-    gc.freeze()  # or a collection would copy every page of torch's objects, which ranks inherit
     began, open_store = time.process_time(), Store if contender == OURS else dist.TCPStore
     store = open_store("127.0.0.1", ports.get() if me.rank else 0, None, not me.rank)
     for _ in range(0 if me.rank else me.size - 1):
