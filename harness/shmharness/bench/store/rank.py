@@ -15,7 +15,7 @@ from shmharness.bench.timing import Batches, idle_percent
 from shmtransport.pytorch import Store
 
 dist: Any = torch.distributed
-_HOST = "127.0.0.1"
+_HOST, _COUNTER = "127.0.0.1", "shared counter"
 
 
 def main(
@@ -47,7 +47,12 @@ def _serve(
     store, figures = _open(contender, 0, is_master=True), []
     ask(clients, store.port)
     for case in cases:
+        store.set(_COUNTER, "0")
+        store.check([_COUNTER])  # which returns once the master has applied the set
         medians, counts, starts, ends = zip(*ask(clients[: case.ranks - 1], case), strict=True)
+        added = sum(counts) * case.batch if case.name.startswith(ADDS.name) else 0
+        if (total := store.add(_COUNTER, 0)) != added:
+            raise SystemExit(f"{added} adds of 1 gave a total of {total}")
         # Clients that share CPUs take turns, so only their total shows what the master served.
         batch = medians[0] if len(medians) == 1 else (max(ends) - min(starts)) / sum(counts)
         figures.append(batch / case.batch)
@@ -98,7 +103,7 @@ def _gets(store: Any, keys: list[str], _: bytes) -> Any:
 
 
 def _adds(store: Any, keys: list[str], value: bytes) -> Any:
-    counts = [store.add("shared counter", 1) for _ in keys]
+    counts = [store.add(_COUNTER, 1) for _ in keys]
     return counts == sorted(set(counts)) and value
 
 
