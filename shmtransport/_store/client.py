@@ -23,7 +23,7 @@ from shmtransport._store.arguments import Data, each_to_bytes, to_bytes, to_inte
 from shmtransport._store.auth import TCPSTORE_HINT, store_handshake
 from shmtransport._store.connection import GRACE_SECONDS, Connection, Timeout
 from shmtransport._store.listener import Master
-from shmtransport._store.protocol import GET, SET, pack_list, unpack_integer, unpack_list
+from shmtransport._store.protocol import ADD, GET, SET, pack_list, unpack_integer, unpack_list
 
 _RING_BYTES = 32256  # two rings and the segment's header make 64 KiB
 # A timeout that suits a wait for a key may be too short for a handshake.
@@ -176,9 +176,10 @@ class Client(Closable):
         """Wait for a key, and return its value."""
         return self._call(GET, key.encode() if type(key) is str else to_bytes(key), b"", timeout)
 
-    def add(self, key: Data, amount: int, timeout: float) -> int:
+    def add(self, key: Data, amount: int, timeout: Timeout) -> int:
         """Add to a counter, and return the new count."""
-        return unpack_integer(self._call(protocol.ADD, to_bytes(key), to_integer(amount), timeout))
+        key = key.encode() if type(key) is str else to_bytes(key)
+        return unpack_integer(self._call(ADD, key, to_integer(amount), timeout))
 
     def wait(self, keys: Iterable[Data], timeout: float) -> None:
         """Wait until each key has been set."""

@@ -190,7 +190,10 @@ class Store(TorchStore):
                 `TCPStore`, the client stays connected.
             TypeError: `value` does not fit in a signed 64-bit integer.
         """
-        return self._call(self._client.add, key, value)
+        try:
+            return self._client.add(key, value, self._seconds)
+        except _TRANSLATED as error:
+            raise _as_torch_error(error) from error
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         """Wait until each of the keys has been set.

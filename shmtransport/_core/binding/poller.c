@@ -168,6 +168,8 @@ PollEntry *find_entry(Poller *self, PyObject *pipe) {
 /* Appends (pipe, result). Steals the reference to `result`. */
 static int add_result(PyObject *results, const PollEntry *entry, PyObject *result) {
     PyObject *pair = PyTuple_Pack(2, entry->pipe, result);
+    /* Otherwise a busy store's batches would set off full collections of its whole process. */
+    if (pair && PyBytes_CheckExact(result)) PyObject_GC_UnTrack(pair);
     int failed = !pair || PyList_Append(results, pair);
     Py_XDECREF(pair);
     Py_DECREF(result);

@@ -152,9 +152,10 @@ static int serve_round(Poller *poller, const Table *table, PyObject **due) {
     PyObject *events = *due = Py_NewRef(PyTuple_GetItem(ordered, 0));
 
     Py_ssize_t count = PyList_Size(events), run = 0;
-    for (; run < count; run++) {
+    for (PollEntry *entry = NULL; run < count; run++) {
+        PyObject *pipe = event_part(events, run, 0);
+        if (!entry || pipe != (PyObject *)entry->pipe) entry = find_entry(poller, pipe);
         /* Python may hold responses for a client, which a new one must not overtake. */
-        PollEntry *entry = find_entry(poller, event_part(events, run, 0));
         if (!entry || entry->interests != SHMT_READABLE ||
             !run_simple(table, entry->pipe, event_part(events, run, 1)))
             break;
