@@ -67,8 +67,8 @@ class Operations(_Base):  # type: ignore[misc]
             increment_version(inputs)
             reduce, dtype = self._collectives.reduce, DTYPE_NAMES[inputs[0].dtype]
             if opts.asyncOp:
-                inline = scheduler.try_sum_inline(inputs, buffer, dtype)
-                return inline or self.allreduce_coalesced(inputs, opts)
+                queue = partial(self.allreduce_coalesced, inputs, opts)
+                return scheduler.start_sum(inputs, buffer, dtype, queue)
             # torch's own functions only wait on the handle, so they can all share one. Creating a
             # handle would add about 10% to a small call.
             is_dropped = sys._getframe(1).f_globals is _C10D_GLOBALS

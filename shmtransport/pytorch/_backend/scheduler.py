@@ -5,6 +5,7 @@ thread if nothing is queued. So does an asynchronous sum that every rank has rea
 CPU could run it sooner. Any other is queued for the group's worker thread.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -47,23 +48,33 @@ class Scheduler:
             and not (profiler._is_profiler_enabled or _len_torch_dispatch_stack())
         )
 
-    def try_sum_inline(self, results: list[Tensor], buffer: memoryview, dtype: str) -> Work | None:
-        """Make an asynchronous sum on the caller's thread, or return None if it should be queued.
+    def start_sum(
+        self, results: list[Tensor], buffer: memoryview, dtype: str, queue: Callable[[], Work]
+    ) -> Work:
+        """Make an asynchronous sum on the caller's thread, or else return `queue()`.
 
         It must not wait for a rank that is late, which may be waiting for this one's next call.
         """
         workspace, hand_overs = self._collectives, max(len(buffer) / _HAND_OVER_BYTES, 1)
         if not isinstance(workspace, Workspace) or (hand_overs > 1 and workspace.cpus >= 2):
-            return None
+            return queue()
         if dtype not in ITEM_BYTES:  # the others would count on a call that is then refused
-            return None
+            return queue()
         seconds, turn = min(_HAND_OVER_SECONDS * hand_overs, _MAX_WAIT_SECONDS), self._worker.turn
         try:  # without the turn, another thread's call would find the workspace busy
             if not (turn.acquire(blocking=False) and workspace.await_callers(seconds)):
-                return None
-            task = Task[None]()  # the handle reports any error
-            job = functools.partial(workspace.reduce, buffer, "sum", dtype, ALL_RANKS)
-            return self.run_inline(Work(results, self._context, task), task.run, job)
+                return queue()
+            try:
+                workspace.reduce(buffer, "sum", dtype, ALL_RANKS)
+            except errors.GROUP_ERRORS as error:  # the handle reports it
+                (task := Task[None]()).fail(copy.copy(error))
+                return Work(results, self._context, task)
+            return CompletedWork(results, self._context)
+        except errors.GROUP_ERRORS:
+            raise
+        except BaseException:  # the other ranks have been told of this call, and would wait for it
+            complete(workspace.abandon)
+            raise
         finally:
             try:  # noqa: SIM105 - Ctrl-C could land in `suppress`, before the release
                 turn.release()

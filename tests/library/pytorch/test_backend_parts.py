@@ -431,6 +431,18 @@ def test_an_asynchronous_sum_that_ran_inline_raises_only_through_its_handle(grou
             wait()
 
 
+@pytest.mark.parametrize("step", ["await_callers", "reduce", "allreduce_coalesced"])
+def test_ctrl_c_ends_the_group_once_a_sum_is_promised_to_the_other_ranks(group, context, step):
+    group._collectives = workspace = mock.Mock(Workspace, cpus=1)
+    workspace.await_callers.return_value = step == "reduce"
+    operations = Operations(group, context)
+    owner = workspace if hasattr(workspace, step) else operations
+    setattr(owner, step, mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        operations.allreduce([torch.ones(1)], options(asyncOp=True))
+    assert (workspace.abandon.call_count, group._state.worker.turn._is_owned()) == (1, False)
+
+
 def test_a_groups_attributes_and_those_of_a_split():
     settings = types.SimpleNamespace(
         store=dist.HashStore(),
