@@ -59,8 +59,8 @@ static shmt_status await_turn(Endpoint *self, Deadline *deadline) {
 /* Runs a sending operation in this thread's turn. Unless it is `resumable`, what it leaves
  * unfinished is abandoned. A resumable one takes no turns, because the next send would continue its
  * message. */
-static shmt_status run_in_turn(Endpoint *self, Operation *operation, Deadline *deadline,
-                               bool resumable) {
+static inline shmt_status run_in_turn(Endpoint *self, Operation *operation, Deadline *deadline,
+                                      bool resumable) {
     if (resumable ? check_can_send(self) : check_open(self)) return SHMT_EXCEPTION;
     shmt_status status = SHMT_OK;
     if (!resumable && (self->sending || self->waiters)) status = await_turn(self, deadline);

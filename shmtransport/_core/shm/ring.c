@@ -108,7 +108,7 @@ static inline void wake_peer(ring *self, ring_view *view, unsigned event) {
 /* Sending. */
 
 /* Loads the peer's counter only if the cached value is not enough, because that is a cache miss. */
-static bool has_space(ring *self) {
+static inline bool has_space(ring *self) {
     ring_view *out = &self->out;
     if (fits_after(out, out->seen_consumed)) return true;
     uint64_t consumed = shmt_unscramble(atomic_load(&self->theirs->consumed));
