@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from shmharness.bench.results import OURS, BenchmarkResult, CaseResult
+from shmharness.bench.results import GLOO, OURS, BenchmarkResult, CaseResult
 
 
 def summarise(name: str, result: BenchmarkResult) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def summarise(name: str, result: BenchmarkResult) -> dict[str, Any]:
 
 def _compare(result: CaseResult, baseline: str) -> dict[str, Any]:
     ratios = result.ratios(baseline)
-    has_floor = result.case.floor and result.case.floor not in baseline
+    has_floor = result.case.floor and baseline == GLOO
     return ({"removed": result.removed(baseline)} if has_floor else {}) | {
         "peer": baseline,
         "figure": result.figure(baseline),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from shmharness.bench.results import OURS, BenchmarkResult, Case, CaseResult
+from shmharness.bench.results import GLOO, OURS, BenchmarkResult, Case, CaseResult
 from shmharness.bench.summary import summarise
 from support import shmharness
 
@@ -20,7 +20,7 @@ def test_every_case_is_measured_and_checked():
 
 
 def test_the_share_removed_is_of_the_time_above_the_floor():
-    seconds = {OURS: [3.0], "slow": [12.0], "none": [2.0]}
+    seconds = {OURS: [3.0], GLOO: [12.0], "none": [2.0]}
     case = Case("step", "latency", 0, 1, tuple(seconds), floor="none")
     (summary,) = summarise("training", BenchmarkResult([CaseResult(case, seconds)], {}, {}))[
         "cases"

@@ -13,6 +13,7 @@ import torch
 import torch.distributed
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.futures import Future
 
 import shmtransport
 from shmharness.bench.ranks import Rank
@@ -21,6 +22,7 @@ from shmharness.bench.timing import alternate
 from shmharness.bench.training import cases
 
 dist: Any = torch.distributed
+c10d: Any = torch._C._distributed_c10d
 Operation = Callable[[], float]  # does the work once, checks it, and returns the seconds it took
 
 _LAYERS = 4
@@ -30,6 +32,19 @@ _SAMPLES = {cases.DDP_SMALL: 32, cases.DDP_LARGE: 64}
 def _check(is_right: bool, case: Case, name: str) -> None:
     if not is_right:
         raise SystemExit(f"{name} gave a wrong result in the case {case.name!r}")
+
+
+def _group_without_sums() -> Any:
+    """Return one of our groups, whose `allreduce` waits for the other rank but moves no data."""
+    group = dist.new_group()
+
+    def allreduce(inputs: list[torch.Tensor], _: object) -> Any:
+        group._group.barrier()
+        (future := Future[Any]()).set_result(inputs)
+        return c10d._create_work_from_future(future)
+
+    group.allreduce = allreduce
+    return group
 
 
 def _ddp_step(me: Rank, case: Case, name: str, group: Any) -> Operation:
@@ -44,8 +59,11 @@ def _ddp_step(me: Rank, case: Case, name: str, group: Any) -> Operation:
     (reference(seen).sum() / len(seen)).backward()
     # One row of each gradient is compared, since reading them all would change what is cached.
     expected = [(each.grad[0].clone()) for each in reference.parameters() if each.grad is not None]
+    if name == cases.NO_SUM:
+        group = _group_without_sums()
+        expected = [each / me.size for each in expected]  # DDP divides before it sums
     model = nn.parallel.DistributedDataParallel(network, process_group=group)
-    if name not in (OURS, GLOO):
+    if name == cases.NOOP:
         model.register_comm_hook(None, noop_hook)
     mine = inputs[me.rank]
 
@@ -53,8 +71,6 @@ def _ddp_step(me: Rank, case: Case, name: str, group: Any) -> Operation:
         started = time.perf_counter()
         model.zero_grad()
         model(mine).sum().backward()
-        if name == cases.NOOP_IN_STEP:
-            group._group.barrier()
         seconds = time.perf_counter() - started
         found: list[Any] = [each.grad for each in network.parameters()]
         pairs = zip(found, expected, strict=True)
@@ -71,6 +87,7 @@ def _transfer(me: Rank, case: Case, name: str, group: Any) -> Operation:
     samples = slice(None, None, 1021)  # one item in every page
     send = partial(dist.send, sent, other, group)
     receive = partial(dist.recv, received, other, group)
+    is_posted = case == cases.IRECV and name != cases.BARE_PIPE
     if name == cases.BARE_PIPE:
         address = f"unix://{me.directory}/pipe"
         pipe = shmtransport.connect(address) if me.rank else shmtransport.listen(address).accept()
@@ -78,7 +95,7 @@ def _transfer(me: Rank, case: Case, name: str, group: Any) -> Operation:
 
     def round_trip() -> float:
         sent[samples] += 1
-        wait = dist.irecv(received, other, group).wait if case == cases.IRECV else receive
+        wait = dist.irecv(received, other, group).wait if is_posted else receive
         dist.barrier()
         started = time.perf_counter()
         for call in (wait, send) if me.rank else (send, wait):
