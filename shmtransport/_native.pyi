@@ -98,6 +98,17 @@ def _variants() -> dict[str, bool]:
 def _use_variant(name: str, /) -> str:
     """Switch to a variant of the kernels, for tests, and return the name of the previous one."""
 
+class File:
+    """Takes over a descriptor, and the name in `path`. It calls `remove` when it is collected."""
+
+    descriptor: int
+    path: bytes | None
+    def __init__(self, descriptor: int, path: bytes | None = None, /) -> None: ...
+    def close(self) -> None:
+        """Close the descriptor, if it is still open."""
+    def remove(self) -> None:
+        """Remove the name, unless this is a forked child, and close the descriptor."""
+
 class Mapping:
     """A segment, mapped as number `side` of its `sides`. For a pipe, `sides` is 0.
 

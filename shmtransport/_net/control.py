@@ -22,6 +22,7 @@ from shmtransport._options import Deadline
 from shmtransport._os.forks import no_fork
 from shmtransport._os.segments import Segment
 from shmtransport._os.threads import refuse_green_threads
+from shmtransport._os.waiting import call_last
 from shmtransport._protocol.messages import Decoder, Message, encode
 
 T = TypeVar("T")
@@ -176,11 +177,13 @@ class ControlConnection:
         if self._segments is None or self._segments:
             return self.sock.recvmsg(count)[0]
         # Not socket.recv_fds: it ignores its flags, and the descriptor must not be inherited.
+        space, descriptor = socket.CMSG_LEN(4), memoryview(bytearray(4)).cast("i")
+        raw = descriptor.cast("B")
         with no_fork:
-            piece, extras, *_ = self.sock.recvmsg(
-                count, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
-            )
-            self._segments += map(Segment, array.array("i", extras[0][2] if extras else b""))
+            piece, extras, *_ = call_last(self.sock.recvmsg, count, space, socket.MSG_CMSG_CLOEXEC)
+            if extras and extras[0][2]:
+                raw[:] = extras[0][2]  # decoding it with a call would let Ctrl-C leak it
+                self._segments.append(Segment(descriptor[0]))
         return piece
 
 

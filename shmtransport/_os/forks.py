@@ -17,17 +17,18 @@ class _Closable(Protocol):
 
 # Held while a descriptor is between owners, so that no fork falls into the gap.
 no_fork = RLock()
-_open: weakref.WeakSet[_Closable] = weakref.WeakSet()
+_open: set[weakref.ref[_Closable]] = set()  # Ctrl-C would be lost in the callback of a WeakSet
 
 
 def close_in_children(resource: _Closable) -> None:
     """Have every forked child close its copy. Hold `no_fork` from before it is opened."""
-    _open.add(resource)
+    _open.add(weakref.ref(resource, _open.discard))
 
 
 def _close_inherited() -> None:
-    for inherited in list(_open):
-        inherited.close()
+    for reference in _open.copy():
+        if (inherited := reference()) is not None:
+            inherited.close()
     no_fork.release()
 
 

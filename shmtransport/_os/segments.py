@@ -11,13 +11,14 @@ import mmap
 import os
 import re
 import stat
+import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Self
 
 from shmtransport import _native
 from shmtransport._os import cgroup
 from shmtransport._os.forks import close_in_children, no_fork
+from shmtransport._os.waiting import call_last
 from shmtransport._selection import UnavailableError, format_bytes
 
 SHM_DIRECTORY = "/dev/shm"
@@ -63,57 +64,48 @@ def unavailable_on_error(action: str) -> Iterator[None]:
         raise UnavailableError(f"cannot {action} ({error.strerror}); {fix}") from error
 
 
-@dataclass(eq=False)
-class Segment:
+class Segment(_native.File):
     """An open file of shared memory. `shrunk_because` says why it is smaller than was asked for.
 
-    Hold `no_fork` from before the descriptor is opened until this object has it.
+    Open the descriptor with `call_last`, and hold `no_fork` until this object has it. If Ctrl-C
+    then skips the end of its `with` block, it is removed when it is collected.
     """
 
-    descriptor: int
-    size: int = 0
-    nonce: str = ""
-    name: str = ""
-    shrunk_because: str = ""
+    size = 0
+    nonce = name = shrunk_because = ""
 
-    def __post_init__(self) -> None:
-        self.descriptor = _native.above_stdio(self.descriptor)
-        self._owner = os.getpid()
+    def __init__(self, _descriptor: int, path: bytes | None = None, /) -> None:
+        self.name = os.path.basename(path or b"").decode()
         close_in_children(self)
 
     def map(self, size: int, side: int, sides: int) -> _native.Mapping:
         """Map the segment. From then on, the core counts it among this process's rings."""
         mapping = _native.Mapping(self.descriptor, size, side, sides)
-        _unmapped.pop(self, None)
+        _unmapped.pop(weakref.ref(self), None)
         return mapping
 
     def close(self) -> None:
         """Close the descriptor. The name stays until the end of the `with` block."""
-        with no_fork:
-            _unmapped.pop(self, None)
-            descriptor, self.descriptor = self.descriptor, -1
-            if descriptor >= 0:
-                os.close(descriptor)
+        _unmapped.pop(weakref.ref(self), None)
+        super().close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.name and os.getpid() == self._owner:
-            with contextlib.suppress(OSError):  # the other end may have been first
-                os.unlink(f"{SHM_DIRECTORY}/{self.name}")
         self.close()
+        self.remove()
 
 
 # The bytes that each segment has claimed but not yet mapped. Several threads may be reserving.
-_unmapped: dict[Segment, int] = {}
+_unmapped: dict[weakref.ref[Segment], int] = {}
 
 
 @contextlib.contextmanager
 def create_memfd(wanted: int) -> Iterator[Segment]:
     """Create a sealed memfd of up to `wanted` bytes, or raise `UnavailableError`."""
     with unavailable_on_error("call memfd_create"), no_fork:
-        segment = Segment(_native.create_memfd())
+        segment = Segment(call_last(_native.create_memfd))
     with segment:
         with unavailable_on_error("reserve a memfd"):
             _reserve(segment, wanted, _cgroup_limits)
@@ -137,16 +129,20 @@ def create_posix(wanted: int) -> Iterator[Segment]:
 
 def _create_file() -> Segment:
     try:
-        return Segment(os.open(SHM_DIRECTORY, os.O_TMPFILE | os.O_RDWR, 0o600))
+        return Segment(call_last(os.open, SHM_DIRECTORY, os.O_TMPFILE | os.O_RDWR, 0o600))
     except OSError as error:
         if error.errno != errno.EOPNOTSUPP:  # as under gVisor
             raise
-    name, flags = _new_name(), os.O_CREAT | os.O_EXCL | os.O_RDWR
-    return Segment(os.open(f"{SHM_DIRECTORY}/{name}", flags, 0o600), name=name)
+    path = _path_of(_new_name())
+    return Segment(call_last(os.open, path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600), path)
 
 
 def _new_name() -> str:
     return f"shmtransport-{os.urandom(16).hex()}"
+
+
+def _path_of(name: str) -> bytes:
+    return os.fsencode(f"{SHM_DIRECTORY}/{name}")
 
 
 def _shm_limits(descriptor: int) -> _Limits:
@@ -181,13 +177,13 @@ def _reserve(segment: Segment, wanted: int, limits: Callable[[int], _Limits]) ->
         if size < max(smallest, segment.size + 1):
             break
         try:
-            _unmapped[segment] = size
+            _unmapped[weakref.ref(segment, _unmapped.pop)] = size
             os.posix_fallocate(segment.descriptor, 0, size)
             segment.size = size
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EFBIG) or size == smallest:
                 raise
-            _unmapped[segment] = segment.size
+            _unmapped[weakref.ref(segment)] = segment.size
             ceiling = max(size // 2, smallest), f"{error.strerror}; {_FIXES[error.errno]}"
     if not segment.size:
         raise UnavailableError(f"no room for a ring: {segment.shrunk_because}")
@@ -202,21 +198,19 @@ def publish(segment: Segment) -> None:
         fcntl.flock(segment.descriptor, fcntl.LOCK_SH)
         # Giving a dir_fd, which an absolute path then overrides, makes Python follow the link.
         source = f"/proc/self/fd/{segment.descriptor}"
+        segment.path = path = _path_of(name)
+        os.link(source, path, src_dir_fd=segment.descriptor)
         segment.name = name
-        try:
-            os.link(source, f"{SHM_DIRECTORY}/{name}", src_dir_fd=segment.descriptor)
-        except OSError:
-            segment.name = ""
-            raise
 
 
-def open_named(name: str) -> Segment:
-    """Open the segment that the peer has published under this name."""
+def open_named(name: str, *, keep_name: bool = False) -> Segment:
+    """Open the segment that the peer has published. `keep_name` leaves it for other processes."""
     if not _NAME.fullmatch(name):
         raise UnavailableError(f"the other end offered {name!r}, which is not a segment's name")
     with unavailable_on_error(f"open the other end's file in {SHM_DIRECTORY}"), no_fork:
+        path, flags = _path_of(name), os.O_RDWR | os.O_NOFOLLOW
         try:
-            return Segment(os.open(f"{SHM_DIRECTORY}/{name}", os.O_RDWR | os.O_NOFOLLOW), name=name)
+            return Segment(call_last(os.open, path, flags), None if keep_name else path)
         except FileNotFoundError:
             raise UnavailableError(_NOT_SHARED) from None
 
@@ -241,10 +235,13 @@ def confirm(segment: Segment, size: int, nonce: str, *, sealed: bool) -> None:
 def reclaim_orphans() -> None:
     """Remove what a process of this user left when it was killed during a handshake."""
     with contextlib.suppress(OSError):
-        for name in filter(_NAME.fullmatch, os.listdir(SHM_DIRECTORY)):
-            path = f"{SHM_DIRECTORY}/{name}"
+        for path in map(_path_of, filter(_NAME.fullmatch, os.listdir(SHM_DIRECTORY))):
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-            with contextlib.suppress(OSError), no_fork, Segment(os.open(path, flags)) as segment:
+            with (
+                contextlib.suppress(OSError),
+                no_fork,
+                Segment(call_last(os.open, path, flags)) as segment,
+            ):
                 if os.fstat(segment.descriptor).st_uid == os.geteuid():
                     fcntl.flock(segment.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     os.unlink(path)

@@ -90,9 +90,7 @@ async def take_offer(
             if not 0 < size < size_below:
                 raise ProtocolError(f"the other end offered a segment of {size} bytes")
             try:
-                with _open(context, offer, passed) as segment:
-                    if sides:
-                        segment.name = ""
+                with _open(context, offer, passed, sides) as segment:
                     segments.confirm(segment, size, offer["nonce"], sealed=backing == MEMFD)
                     mapping = map_segment(segment, size, side, sides)
                     unless_shared.callback(mapping.close)
@@ -106,9 +104,11 @@ async def take_offer(
     return mapping, offer
 
 
-def _open(context: NegotiationContext, offer: Message, passed: list[Segment]) -> Segment:
+def _open(
+    context: NegotiationContext, offer: Message, passed: list[Segment], sides: int
+) -> Segment:
     if not context.unix:
-        return segments.open_named(offer["name"])
+        return segments.open_named(offer["name"], keep_name=bool(sides))
     with unavailable_on_error("receive a descriptor"):
         if not passed:  # the kernel drops it if no descriptor is free
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))

@@ -93,7 +93,7 @@ typedef struct Operation {
 #define FAST (METH_FASTCALL | METH_KEYWORDS)
 
 extern PyType_Spec endpoint_spec, enqueuer_spec, fanout_spec, poller_spec, workspace_spec;
-extern PyType_Spec lease_spec, slot_spec;
+extern PyType_Spec file_spec, lease_spec, slot_spec;
 extern PyTypeObject *endpoint_type, *fanout_type, *lease_type, *mapping_type, *slot_type;
 extern size_t pool_bytes; /* the total size of this process's slots */
 

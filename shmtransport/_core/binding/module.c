@@ -115,7 +115,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         PyModule_AddIntConstant(module, "POOL_SEGMENTS", SHMT_POOL_SEGMENTS) ||
         PyModule_AddIntConstant(module, "POOL_HEADER_BYTES", sizeof(shmt_pool_segment)) ||
         !(lease_type = add_type(module, &lease_spec)) ||
-        !(slot_type = add_type(module, &slot_spec)) ||
+        !(slot_type = add_type(module, &slot_spec)) || !add_type(module, &file_spec) ||
         !(endpoint_type = add_type(module, &endpoint_spec)) ||
         !(fanout_type = add_type(module, &fanout_spec)) || !add_type(module, &enqueuer_spec) ||
         !add_type(module, &poller_spec) || !(mapping_type = add_type(module, &mapping_spec)) ||

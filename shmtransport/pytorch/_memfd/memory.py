@@ -10,6 +10,7 @@ import time
 
 from shmtransport import _native
 from shmtransport._os import cgroup
+from shmtransport._os.waiting import call_last
 from shmtransport._selection import format_bytes
 
 # Reading the cgroup's files costs more than a small batch does. So one reading allows this process
@@ -55,15 +56,15 @@ def _spare(remaining: int, size: int) -> float:
 _allowance = _Allowance()
 
 
-def create(size: int) -> int:
-    """Return the descriptor of a new memfd of `size` bytes, or raise `MemoryError`."""
-    descriptor, reserved = _native.create_memfd(), 0
+def create(size: int) -> _native.File:
+    """Return a new memfd of `size` bytes, or raise `MemoryError`."""
+    file, reserved = _native.File(call_last(_native.create_memfd)), 0
     try:
         while reserved < size:
             step = _allowance.take(size - reserved, size)
-            os.posix_fallocate(descriptor, reserved, step)
+            os.posix_fallocate(file.descriptor, reserved, step)
             reserved += step
     except BaseException:
-        os.close(descriptor)
+        file.close()  # or the traceback would keep its memory
         raise
-    return descriptor
+    return file

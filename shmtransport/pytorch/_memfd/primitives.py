@@ -6,12 +6,12 @@ import mmap
 import os
 import platform
 import types
-import weakref
 from collections.abc import Iterator
 from multiprocessing import heap, reduction, synchronize
 from typing import Any
 
 from shmtransport import _native
+from shmtransport._os.waiting import call_last
 from shmtransport.pytorch._memfd import memory
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -35,26 +35,21 @@ def install() -> None:
     heap.Arena.__init__ = _init_arena  # type: ignore[assignment, method-assign]
 
 
-def _close_with(owner: object, descriptor: int) -> None:
-    weakref.finalize(owner, os.close, descriptor).atexit = False
-
-
 def _init_arena(arena: heap.Arena, size: int, fd: int = -1) -> None:
     if fd == -1:
-        fd = memory.create(size)
-        _close_with(arena, fd)
+        vars(arena)["_file"] = file = memory.create(size)
+        fd = file.descriptor
     _stock_arena_init(arena, size, fd)
 
 
 class _Page:
     """The memory of one semaphore. With no descriptor, only a forked child can share it."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        if descriptor >= 0:
-            _close_with(self, descriptor)
-            os.ftruncate(descriptor, mmap.PAGESIZE)
-        self._mapping = mmap.mmap(descriptor, mmap.PAGESIZE)
+    def __init__(self, file: _native.File | None) -> None:
+        self._file, self._descriptor = file, file.descriptor if file else -1
+        if file:
+            os.ftruncate(file.descriptor, mmap.PAGESIZE)
+        self._mapping = mmap.mmap(self._descriptor, mmap.PAGESIZE)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._mapping))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,7 +58,7 @@ class _Page:
 
 def _rebuild_page(duplicate: Any) -> _Page:
     install()  # a subclass of `Process` can have a lock that is unpickled before the hooks
-    return _Page(duplicate.detach())
+    return _Page(_native.File(duplicate.detach()))
 
 
 class _SemLock(_StockSemLock):  # type: ignore[misc]
@@ -76,7 +71,7 @@ class _SemLock(_StockSemLock):  # type: ignore[misc]
     handle: _Page | None = None
 
     def __new__(cls, kind: int, value: int, maxvalue: int, _name: str, only_fork: bool) -> Any:
-        page = _Page(-1 if only_fork else _native.create_memfd())
+        page = _Page(None if only_fork else _native.File(call_last(_native.create_memfd)))
         if _libc.sem_init(ctypes.c_void_p(page.address), 1, value):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return cls._rebuild(page, kind, maxvalue, None)

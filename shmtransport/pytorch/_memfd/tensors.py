@@ -1,6 +1,6 @@
 """Replaces the methods of `torch.UntypedStorage` that call `shm_open`."""
 
-import os
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,11 +36,8 @@ def install() -> None:
 def _new_storage(size: int) -> Any:
     if not size:  # which needs no file
         return _stock._new_using_fd_cpu(size)
-    descriptor = memory.create(size)
-    try:
-        return _Storage._new_shared_fd_cpu(descriptor, size)  # it keeps a duplicate
-    finally:
-        os.close(descriptor)
+    with contextlib.closing(memory.create(size)) as file:
+        return _Storage._new_shared_fd_cpu(file.descriptor, size)  # it keeps a duplicate
 
 
 def _share(storage: Any) -> Any:

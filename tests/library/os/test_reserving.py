@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import stat
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -50,7 +51,7 @@ def test_with_no_limit_whole_pages_are_reserved_at_once(limits, reserved, wanted
     with segments.create_memfd(wanted) as segment:
         assert (segment.size, segment.shrunk_because, sizes(reserved)) == (size, "", [(0, size)])
         assert os.pread(segment.descriptor, 99, 0) == segment.nonce.encode()
-        assert (len(segment.nonce), segments._unmapped) == (32, {segment: size})
+        assert (len(segment.nonce), segments._unmapped) == (32, {weakref.ref(segment): size})
     assert (segment.descriptor, segments._unmapped) == (-1, {})
 
 
@@ -61,7 +62,7 @@ def test_under_a_limit_a_segment_grows_in_sixteenths_and_counts_the_others(limit
         assert (first.size, first.shrunk_because, second.size) == (3 * MIB, "", MIB)
         assert "rings 3 MiB of its memory limit of 32 MiB" in second.shrunk_because
         second.map(second.size, 0, 0).close()
-        assert segments._unmapped == {first: first.size}
+        assert segments._unmapped == {weakref.ref(first): first.size}
 
 
 @pytest.mark.parametrize(("free", "left"), [(-5, "0 bytes"), (8 * MIB + 4 * SMALLEST - 4, "8")])
@@ -95,7 +96,7 @@ def test_a_step_that_fails_keeps_and_counts_what_was_reserved(limits, reserved):
     limits.append(Headroom(1 << 40, 32 * MIB))
     reserved.side_effect = [None, OSError(errno.ENOMEM, "why")]
     with segments.create_memfd(3 * MIB) as segment:
-        assert (segment.size, segments._unmapped[segment]) == (MIB // 4, MIB // 4)
+        assert (segment.size, *segments._unmapped.values()) == (MIB // 4, MIB // 4)
         assert segment.shrunk_because.startswith("why; raise")
 
 
@@ -142,8 +143,10 @@ def test_a_named_file_is_private_and_locked_and_goes_with_its_creator(
         path = Path(segments.SHM_DIRECTORY, segment.name)
         with path.open() as file, pytest.raises(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        with mock.patch.object(os, "getpid"):
-            segment.__exit__()  # as a forked child would
+        if not (child := os.fork()):
+            segment.__exit__()
+            os._exit(0)
+        os.waitpid(child, 0)
         assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert not path.exists()
 

@@ -40,7 +40,7 @@ def spare(monkeypatch, fake_time):
 @pytest.mark.parametrize(("count", "step"), [(128 * MIB, 2 * MIB), (4 * MIB, MIB)])
 def test_a_file_grows_by_a_64th_of_what_is_spare(spare, count, step):
     readings = spare(count)
-    os.close(memory.create(4 * MIB))
+    memory.create(4 * MIB).close()
     steps = [call.args[1:] for call in os.posix_fallocate.mock_calls]
     assert steps == [(start, step) for start in range(0, 4 * MIB, step)]
     assert readings.call_count == len(steps)
@@ -50,11 +50,11 @@ def test_one_reading_serves_small_files_for_a_tenth_of_a_second(spare, fake_time
     readings, counts = spare(64 * MIB), []
     for size, pause in ((1, 0), (MIB - 1, 0), (1, 0), (1, 0.1), (1, 0.001)):
         fake_time.now += pause
-        os.close(memory.create(size))
+        memory.create(size).close()
         counts.append(readings.call_count)
     assert counts == [1, 1, 2, 2, 3]
     readings.return_value = []
-    os.close(memory.create(1 << 40))
+    memory.create(1 << 40).close()
     assert os.posix_fallocate.call_args.args[1:] == (0, 1 << 40)
 
 
