@@ -233,6 +233,8 @@ class Endpoint:
         """Return the address of the `shmt_channel`, which the caller now owns."""
     def _peek(self) -> int | None:
         """Return the bytes that a receive would allocate now, or None if nothing has arrived."""
+    def _whole_message(self) -> Buffer:
+        """Return the message that `poll` has read, as writable memory, and keep it. Or no bytes."""
     def _pending_bytes(self) -> int:
         """Return the bytes that are allocated for a message that has not been taken yet."""
     def _counters(self) -> tuple[int, int, int, int, int]:

@@ -1,4 +1,4 @@
-"""Checks and copies of torch tensors, for pickling and the backend, without importing torch."""
+"""Checks of torch tensors, for pickling and the backend, without importing torch."""
 
 from typing import Any, cast
 
@@ -24,13 +24,6 @@ def is_allocated(tensor: Any) -> bool:
         return not span or bool(storage.data_ptr() and end <= storage.nbytes())
     except RuntimeError:
         return False
-
-
-def to_contiguous(torch: Any, tensor: Any) -> Any:
-    """Return `tensor.contiguous()`, even for the one-byte dtypes that torch cannot copy."""
-    if tensor.is_contiguous() or tensor.itemsize > 1:
-        return tensor.contiguous()
-    return tensor.view(torch.uint8).contiguous().view(tensor.dtype)
 
 
 def unchecked_sparse_tensors(torch: Any) -> list[Any]:

@@ -8,8 +8,10 @@ and then sleeps on the pipe's descriptor. The first two are skipped for as long 
 """
 
 import asyncio
+import functools
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
+from contextvars import copy_context
 from time import monotonic
 from typing import Any, Self
 
@@ -25,6 +27,7 @@ from shmtransport.aio._waiters import Waiters, time_limit
 _READABLE, _WRITABLE = 1, 2  # as in _core/shmtransport.h
 _SLICE_SECONDS = 200e-6  # how long calls that need not wait may keep the loop from other tasks
 _POLL_SECONDS = 100e-6  # enough for a sleeping peer to wake and to answer
+_THREAD_BYTES = 4 << 20  # copying or unpickling more than this is left to a thread
 _MAX_SKIPS = 255
 _CLOSE_PAUSE_SECONDS = 0.005
 
@@ -48,6 +51,7 @@ class Pipe:
         self._turn = asyncio.Lock()
         self._senders = self._yielding_senders = 0  # that have asked for the turn, or are about to
         self._is_receiving = False
+        self._loading: asyncio.Future[Any] | None = None  # the object of the next message
         self._interests = 0  # of the tasks that sleep on the descriptor
         self._slice_end = 0.0
         self._polls_to_skip = self._poll_penalty = 0
@@ -87,16 +91,26 @@ class Pipe:
 
     async def send_object(self, obj: object, timeout: float | None = None) -> None:
         """Pickle an object and `send` it. Do not change its arrays until this returns."""
-        await self._send(_objects.dump(obj), timeout)
+        copies: list[_objects.Copy] = []
+        parts = _objects.dump(obj, copies.append)
+        if copies and sum(map(len, parts)) <= _THREAD_BYTES:
+            _make(copies)
+            copies.clear()
+        await self._send(parts, timeout, copies)
 
     async def recv(self, timeout: float | None = None) -> bytes:
         """Return the next message as bytes. A cancellation or a timeout loses nothing."""
         await self._fetch(timeout)
+        self._loading = None
         return self._pipe.recv(0)
 
     async def recv_object(self, timeout: float | None = None) -> Any:
         """Receive the next message and unpickle it. A cancellation or a timeout loses nothing."""
         await self._fetch(timeout)
+        if self._pipe._pending_bytes() > _THREAD_BYTES:
+            pieces = _objects.split(self._pipe._whole_message())
+            if len(pieces[0]) > _THREAD_BYTES:
+                return await self._load_in_thread(pieces)
         return self._pipe.recv_object(0)
 
     def close(self, timeout: float | None = None) -> Coroutine[Any, Any, None]:
@@ -125,7 +139,9 @@ class Pipe:
         except PeerClosedError:
             raise StopAsyncIteration from None
 
-    async def _send(self, parts: tuple[Any, ...], timeout: float | None) -> None:
+    async def _send(
+        self, parts: tuple[Any, ...], timeout: float | None, copies: Sequence[_objects.Copy] = ()
+    ) -> None:
         # Before the turn, or every other sender would queue, and each take an iteration to send.
         if self._yielding_senders or monotonic() > self._slice_end:
             self._yielding_senders += 1  # so that no later send overtakes this one
@@ -135,7 +151,7 @@ class Pipe:
                 self._yielding_senders -= 1
         if is_first := not self._senders:
             self._pipe._abandon()  # whatever a cancelled send left unfinished
-            if self._pipe._offer(parts, 0):
+            if not copies and self._pipe._offer(parts, 0):
                 return
         # A view keeps other tasks from resizing a buffer. An array of dates cannot give one.
         views = [part if hasattr(part, "dtype") else memoryview(part) for part in parts]
@@ -144,6 +160,8 @@ class Pipe:
             async with time_limit(timeout), self._turn:
                 if not is_first:
                     self._pipe._abandon()
+                if copies:
+                    await asyncio.to_thread(_make, copies)
                 await self._repeat(lambda: self._pipe._offer(tuple(views), 0), _WRITABLE)
         except TimeoutError:
             raise self._pipe._failure("send-timeout", sum(view.nbytes for view in views)) from None
@@ -166,6 +184,21 @@ class Pipe:
             raise self._pipe._failure("receive-timeout", 0) from None
         finally:
             self._is_receiving = False
+
+    async def _load_in_thread(self, pieces: list[memoryview]) -> Any:
+        """The message stays in the blocking pipe meanwhile, and the next call resumes the wait."""
+        loop, loading = asyncio.get_running_loop(), self._loading
+        if not loading or loading.get_loop() is not loop:
+            load = functools.partial(_objects.load_in_steps, *pieces)
+            self._loading = loading = loop.run_in_executor(None, copy_context().run, load)
+        self._is_receiving = True
+        try:
+            await asyncio.wait([loading])
+        finally:
+            self._is_receiving = False
+        self._loading = None
+        self._pipe.recv(0)
+        return loading.result()
 
     def _try_fetch(self) -> bool:
         is_whole = self._pipe._peek() is not None and self._pipe.poll()
@@ -217,6 +250,7 @@ class Pipe:
         has_failed = ending is Ending.FAILED
         deadline = Deadline(FAILURE_SECONDS if has_failed and timeout is None else timeout)
         self._waiters.wake()
+        self._loading = None
         try:
             while True:
                 self._pipe._close(None, ending is Ending.FINISHED, False)
@@ -227,3 +261,8 @@ class Pipe:
             if not has_failed:  # raising would hide `error`
                 raise
         self._pipe._close_after(error, 0)  # which reports what is still not delivered
+
+
+def _make(copies: Sequence[_objects.Copy]) -> None:
+    for copy in copies:
+        copy()

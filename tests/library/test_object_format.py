@@ -42,3 +42,19 @@ def test_a_tensor_is_sent_once_in_the_order_of_its_memory(tensor, sent):
     parts = _objects.dump(tensor)
     assert bytes(parts[-1]) == sent
     assert torch.equal(_objects.load(bytearray(b"".join(parts))), tensor)
+
+
+@pytest.mark.parametrize("is_inferring", [False, True])
+def test_copies_can_be_made_later_and_in_another_mode(is_inferring):
+    records = np.array([(n, n) for n in range(6)], [("at", "M8[s]"), ("value", ">i2")])[::2]
+    copies = []
+    with torch.inference_mode(is_inferring):
+        numbers = torch.arange(6) * 1j
+        tensors = [numbers[::2], numbers.conj(), numbers.conj().imag, torch.arange(6).bool()[::2]]
+        parts = _objects.dump([records, *tensors], copies.append)
+    assert len(copies) == 5
+    for copy in copies:
+        copy()
+    array, *loaded = _objects.load(bytearray(b"".join(parts)))
+    assert (array.dtype, array.tolist()) == (records.dtype, records.tolist())
+    assert list(map(torch.equal, loaded, tensors)) == [True] * 4

@@ -157,6 +157,7 @@ PyObject *endpoint_recv_view(Endpoint *, PyObject *);
 PyObject *endpoint_poll(Endpoint *, PyObject *const *, Py_ssize_t, PyObject *);
 PyObject *endpoint_peek(Endpoint *, PyObject *);
 PyObject *endpoint_pending_bytes(Endpoint *, PyObject *);
+PyObject *endpoint_whole_message(Endpoint *, PyObject *);
 PyObject *endpoint_fileno(Endpoint *, PyObject *);
 
 /* The methods for an event loop, in event_loop.c. */

@@ -191,6 +191,7 @@ static PyMethodDef methods[] = {
     METHOD("_send_slot", endpoint_send_slot, METH_VARARGS, NULL),
     METHOD("_await_reader", endpoint_await_reader, METH_VARARGS, NULL),
     METHOD("_peek", endpoint_peek, METH_NOARGS, NULL),
+    METHOD("_whole_message", endpoint_whole_message, METH_NOARGS, NULL),
     METHOD("_pending_bytes", endpoint_pending_bytes, METH_NOARGS, NULL),
     METHOD("_join_loop", endpoint_join_loop, METH_NOARGS, NULL),
     METHOD("_spin", endpoint_spin, METH_O, NULL),

@@ -256,6 +256,11 @@ PyObject *endpoint_pending_bytes(Endpoint *self, PyObject *Py_UNUSED(ignored)) {
     return PyLong_FromSsize_t(self->pending ? PyBytes_Size(self->pending) : 0);
 }
 
+PyObject *endpoint_whole_message(Endpoint *self, PyObject *Py_UNUSED(ignored)) {
+    return self->has_message && self->pending ? block_from_bytes(self->pending)
+                                              : PyBytes_FromString("");
+}
+
 PyObject *endpoint_fileno(Endpoint *self, PyObject *Py_UNUSED(ignored)) {
     if (check_open(self)) return NULL;
     int descriptor = shmt_descriptor(self->channel);

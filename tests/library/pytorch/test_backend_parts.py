@@ -18,7 +18,7 @@ from shmtransport._group.collectives.shm import Workspace
 from shmtransport._group.stats import Route
 from shmtransport._os import tasks
 from shmtransport._os.tasks import Task, Worker
-from shmtransport._tensors import is_allocated, to_contiguous
+from shmtransport._tensors import is_allocated
 from shmtransport.pytorch._backend import arguments, errors, gloo, process_group, steps, tensors
 from shmtransport.pytorch._backend.operations import Operations
 from shmtransport.pytorch._backend.scheduler import Scheduler
@@ -140,8 +140,6 @@ def test_only_plain_memory_takes_the_direct_path():
         torch._neg_view(ONE),
     ):
         assert tensors.memory_view(tensor) is None
-    assert to_contiguous(torch, torch.arange(4, dtype=torch.int8)[::2]).tolist() == [0, 2]
-    assert to_contiguous(torch, torch.arange(4, dtype=torch.int16)[::2]).tolist() == [0, 2]
 
 
 @pytest.mark.parametrize(("start", "overlaps"), [(1, False), (2, True), (5, True), (6, False)])
