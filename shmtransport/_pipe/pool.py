@@ -6,6 +6,7 @@ import weakref
 
 from shmtransport import _native
 from shmtransport._options import Deadline
+from shmtransport._os import cgroup
 from shmtransport._os.forks import close_in_children, no_fork
 from shmtransport._os.locks import RLock
 from shmtransport._os.segments import unavailable_on_error
@@ -13,6 +14,9 @@ from shmtransport._selection import UnavailableError, format_bytes
 from shmtransport._transports import segment_transfer, shm
 
 MAX_BYTES = 1 << 30  # of all of a pool's segments
+# Pools stop at one part in this many of a memory limit. Rings may go on to an eighth, so a pool
+# that is idle leaves room for later pipes.
+_LIMIT_SHARE = 10
 _GRANULE_BYTES = 64 << 10  # sizes are rounded up, so that a slightly longer message fits too
 _RETRY_SECONDS = 1.0  # a refusal costs as much as reserving all that does fit
 _kept: dict[int, object] = {}
@@ -84,6 +88,13 @@ class Pool:
     def _create(self, pipe: _native.Endpoint, index: int, size: int) -> Slot:
         if shm.must_keep_small():
             raise UnavailableError("this process has mapped much, and cannot see its memory limit")
+        with unavailable_on_error("read the cgroup"):
+            limits = [each.limit for each in cgroup.headrooms()]
+        if limits and _native.mapped_bytes() + size > min(limits) // _LIMIT_SHARE:
+            raise UnavailableError(
+                "no room for a segment: this process's segments would exceed a tenth of its memory "
+                f"limit of {format_bytes(min(limits))}; raise the container's --memory"
+            )
         with segment_transfer.create(self._backing, size) as segment:
             if segment.size < size:
                 raise UnavailableError(f"no room for a segment: {segment.shrunk_because}")

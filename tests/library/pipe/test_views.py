@@ -438,6 +438,21 @@ def test_the_pool_has_a_limit_in_bytes(ends, monkeypatch):
     assert near.copies == (1, 0, "the pool would exceed its limit of 128 KiB")
 
 
+def test_an_idle_pool_leaves_room_for_later_pipes(ends, monkeypatch):
+    near, far = ends
+    gc.collect()
+    limit = 8 * (_native.mapped_bytes() + 3 * MIB)
+    monkeypatch.setattr(cgroup, "headrooms", lambda: [cgroup.Headroom(1 << 40, limit)])
+    for _ in range(SLOTS):
+        with contextlib.suppress(TimeoutError), near.reserve(MIB // 2 - 128, 0):
+            pass
+    while far.poll():
+        far.recv()
+    assert "a tenth of its memory limit" in near.copies.reason
+    with connected("shm-memfd") as (later, _):
+        assert later.ring_bytes > MIB // 2
+
+
 def test_a_memory_limit_gives_a_copy_and_is_asked_again_later(ends, monkeypatch):
     near, far = ends
     asked = []
