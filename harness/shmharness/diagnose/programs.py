@@ -19,6 +19,10 @@ class Program(NamedTuple):
 
 
 _MEMFD = "call shmtransport.pytorch.share_over_memfd() at start-up"
+_VLLM_PLUGIN = (
+    "install shmtransport beside vLLM and set SHMTRANSPORT_VLLM_QUEUE=1, which takes vLLM's queues "
+    "out of /dev/shm, though not NCCL or an offloaded KV cache"
+)
 _NCCL_OFF = "set NCCL_SHM_DISABLE=1, which is slower between GPUs that have no peer-to-peer link"
 _FAST_DDS_OFF = "set FASTDDS_BUILTIN_TRANSPORTS=UDPv4 to do without shared memory"
 
@@ -47,6 +51,18 @@ PROGRAMS = {
         "ThreadPoolExecutor, or with Process and Pipe. Or, if you have torch 2.12 or later, "
         f"install shmtransport and {_MEMFD}: they then need no /dev/shm",
     ),
+    "NCCL": Program(
+        r"NCCL (WARN|error)|nccl(-|Shm|System|CommInit)|libnccl",
+        _NCCL_OFF,
+        by_cause=dict.fromkeys(["shm-not-shared", "shm-removed"], _NCCL_OFF),
+    ),
+    "vLLM's KV cache": Program(r"vllm_offload|kv_offload", less="lower cpu_bytes_to_use"),
+    "vLLM": Program(
+        r"shm_broadcast|ShmRingBuffer|Insufficient space in /dev/shm|psm_\w+ .*VLLM::",
+        less="lower VLLM_MQ_MAX_CHUNK_BYTES_MB, or cpu_bytes_to_use if the KV cache is offloaded",
+        # Not `without`: its locks still need a /dev/shm.
+        by_cause=dict.fromkeys(["shm-too-small", "shm-removed"], _VLLM_PLUGIN),
+    ),
     "SharedMemory": Program(
         r"psm_[0-9a-f]{8}|resource_tracker|multiprocessing/shared_memory",
         by_cause={
@@ -55,15 +71,6 @@ PROGRAMS = {
             "shm-leaked": "call unlink() on each SharedMemory in the process that owns it, and at "
             "start-up on any that a killed run left",
         },
-    ),
-    "NCCL": Program(
-        r"NCCL (WARN|error)|nccl(-|Shm|System|CommInit)|libnccl",
-        _NCCL_OFF,
-        by_cause=dict.fromkeys(["shm-not-shared", "shm-removed"], _NCCL_OFF),
-    ),
-    "vLLM": Program(
-        r"shm_broadcast|ShmRingBuffer|Insufficient space in /dev/shm|vllm_offload|kv_offload",
-        less="lower VLLM_MQ_MAX_CHUNK_BYTES_MB, or cpu_bytes_to_use if the KV cache is offloaded",
     ),
     "Triton": Program(
         r"triton_python_backend|shared memory (key|pool size)",

@@ -10,10 +10,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shmharness.diagnose.doctor.facts import Facts, ShmFile
 from shmharness.diagnose.findings import CAUSES
 from shmharness.diagnose.fixes import Situation, fix_for
 from shmharness.diagnose.platforms import PLATFORMS, setting
-from shmharness.diagnose.programs import PROGRAMS
+from shmharness.diagnose.programs import PROGRAMS, program_in
 from shmharness.util.sizes import parse_size
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -143,3 +144,29 @@ def test_a_size_is_set_on_whatever_owns_dev_shm(owner, advice):
 
 def test_a_restart_is_not_said_to_empty_a_pods_volume():
     assert "restarting its container does not" in fix_for("shm-leaked", Situation("kubernetes"))
+
+
+@pytest.mark.parametrize(
+    ("sign", "cause", "is_cure"),
+    [
+        ("Insufficient space in /dev/shm: 480 MiB required", "shm-too-small", True),
+        ("multiprocessing/shared_memory.py\nshm_broadcast.py", "shm-too-small", True),
+        ("'ShmRingBuffer' object has no attribute", "shm-removed", True),
+        ("'ShmRingBuffer' object has no attribute", "shm-not-shared", False),
+        ("shm_broadcast.py", "shm-unavailable", False),
+        ("shm_broadcast.py", "worker-hang-or-crash", False),
+        ("shm_broadcast.py\nNCCL WARN", "shm-too-small", False),
+        ("vllm_offload_1.mmap", "shm-too-small", False),
+    ],
+)
+def test_the_vllm_plugin_is_advised_only_where_it_cures(sign, cause, is_cure):
+    fix = fix_for(cause, Situation(program=program_in(sign)))
+    assert ("SHMTRANSPORT_VLLM_QUEUE=1" in fix) == is_cure
+
+
+@pytest.mark.parametrize(
+    ("holder", "program"), [("VLLM::Worker_TP", "vLLM"), ("python", "SharedMemory")]
+)
+def test_doctor_knows_vllms_queue_by_the_process_that_holds_it(holder, program):
+    files = [ShmFile("psm_0a1b2c3d", MIB, holders=[f"{holder} (pid 7)"])]
+    assert Facts(files=files).situation().program == program

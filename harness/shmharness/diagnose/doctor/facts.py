@@ -164,7 +164,7 @@ class Facts:
         shm, memory = self.shm if self.shm and self.is_shm_in_memory else Shm(None), self.memory
         situation = Situation(
             platform=self.platform,
-            program=program_in(*(file.name for file in self.files)),
+            program=program_in(*(" ".join([file.name, *file.holders]) for file in self.files)),
             shm_size=shm.size,
             shm_used=shm.used,
             is_out_of_inodes=shm.free_inodes == 0,
