@@ -81,6 +81,29 @@ def test_the_profiler_lists_the_same_calls_and_shapes(ranks, is_async):
     assert ("recvAnySource", [[8]]) in first
 
 
+def profile_callbacks(rank, group):
+    def reduce_again(size):
+        return dist.all_reduce(torch.ones(size), group=group, async_op=True)
+
+    other = groups["shm" if group is groups["gloo"] else "gloo"]
+    with torch.profiler.profile(record_shapes=True) as profile:
+        if rank:  # so that rank 0 adds its callback to a future that is not complete
+            dist.barrier(other)
+        first = reduce_again(1).get_future()
+        second = first.then(lambda _: reduce_again(2))
+        if not rank:
+            dist.barrier(other)
+        second.wait().wait()
+        first.then(lambda _: reduce_again(3)).wait().wait()
+        dist.barrier(group)
+        dist.barrier(other)
+    return [] if rank else [shapes for name, shapes in events_of(profile) if name == "all_reduce"]
+
+
+def test_the_profiler_lists_a_callbacks_call_only_if_its_future_was_complete(ranks):
+    assert ranks.run(on_both, profile_callbacks)[0] == [[[1]], [[3]]]
+
+
 def profile_late_calls(rank, path):
     """Rank 1 joins two calls only after a marker."""
     if rank:
