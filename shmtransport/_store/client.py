@@ -7,7 +7,7 @@ import contextlib
 import functools
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Self
 
 from shmtransport._errors import TransportError
@@ -83,7 +83,10 @@ class Client(Closable):
         except BaseException:
             self.pipe._abort()
             raise
-        self._post = connection.post
+        # post_set(key, value) is a fast `set` in C, which returns False if it has done nothing.
+        self.post_set: Callable[[Data, Data], bool] = (
+            (lambda *_: False) if master else functools.partial(connection.post, 0, SET)
+        )
         self._is_open = True
         finalizers.track(self)
 
@@ -169,7 +172,7 @@ class Client(Closable):
 
     def set(self, key: Data, value: Data, timeout: Timeout) -> None:
         """Set a key. Only the master's own client waits for a response."""
-        if self._master or not self._post(0, SET, key, value):
+        if not self.post_set(key, value):
             self._write(SET, to_bytes(key), to_bytes(value), timeout)
 
     def get(self, key: Data, timeout: Timeout) -> bytes:

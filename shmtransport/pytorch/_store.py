@@ -159,10 +159,8 @@ class Store(TorchStore):
             key: The key.
             value: Its new value.
         """
-        try:
-            self._client.set(key, value, self._seconds)
-        except _TRANSLATED as error:
-            raise _as_torch_error(error) from error
+        if not self._client.post_set(key, value):
+            self._call(self._client.set, key, value)
 
     def get(self, key: str) -> bytes:
         """Wait until a key is set, and return its value.

@@ -109,7 +109,7 @@ static bool spin_or_yield(Poller *self, int64_t until) {
     bool happened;
     add_users(self, 1);
     Py_BEGIN_ALLOW_THREADS;
-    happened = shmt_yield(&self->backoff, anything_happened, self, until);
+    happened = shmt_busy_wait(&self->busy_poll, &self->backoff, anything_happened, self, until);
     add_users(self, -1);
     Py_END_ALLOW_THREADS;
     return happened;
@@ -138,6 +138,7 @@ static int wait_for_ready(Poller *self, PyObject *ready, Deadline *deadline) {
             park_all = !spin_or_yield(self, until);
         } else {
             sleep_until(self, until);
+            shmt_update_busy_poll(&self->busy_poll, self->event_count > 0);
             self->last_epoll = shmt_now();
             park_all = true;
         }

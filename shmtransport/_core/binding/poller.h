@@ -11,6 +11,8 @@
 
 #include <sys/epoll.h>
 
+#include "../wait.h"
+
 #define MAX_EVENTS 256
 
 /* One watched pipe. */
@@ -32,6 +34,7 @@ typedef struct {
     bool waiting, woken; /* a call is running; a `wake` has been seen */
     int64_t last_epoll;  /* when epoll was last checked */
     shmt_backoff backoff;
+    shmt_busy_poll busy_poll;
     int event_count;
     struct epoll_event events[MAX_EVENTS];
 } Poller;

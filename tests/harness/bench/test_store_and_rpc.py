@@ -13,7 +13,8 @@ def test_the_store_benchmark_measures_every_contender():
     assert cases[-1]["case"] == "adds, 8 clients"
     for case in cases:
         figures = {baseline["peer"]: baseline["figure"] for baseline in case["peers"]}
-        assert figures.keys() == {"TCPStore", "ours on tcp"}
+        floor = ["bare pipes, no store"] if case is cases[-1] else []
+        assert list(figures) == ["TCPStore", "ours on tcp", *floor]
         assert min(case["ours"], *figures.values()) > 0
 
 

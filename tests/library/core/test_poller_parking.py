@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import os
 import threading
 
@@ -264,3 +265,23 @@ def test_a_wake_takes_no_pipes_place_in_a_sweep(poller):
     for near, _ in pairs:
         near.send(b"")
     assert len(poller.sweep()) == 256
+
+
+def test_after_four_long_waits_it_sleeps_without_yielding_until_a_wait_is_short(clock, poller):
+    (near, far), yielded = make_active(poller), []
+
+    def send_after(pause):
+        clock.now += pause
+        near.send(b"")
+
+    for pause in [MS] * 5 + [0, 0]:
+        clock.on_sleep, clock.yields = lambda pause=pause: send_after(pause), 0
+        assert poller.gather(1) == [(far, b"")]
+        yielded.append(clock.yields > 0)
+    assert yielded == [True] * 4 + [False, False, True]
+
+
+def test_a_batch_of_messages_is_not_work_for_the_collector(poller):
+    near, _far = watched(poller)
+    near.send(b"")
+    assert [gc.is_tracked(event) for event in poller.sweep()] == [False]

@@ -44,11 +44,13 @@ def test_the_defaults_are_tcpstores(opened, given, world_size, timeout):
     [
         ("set", ("k", "v"), "set"),
         ("get", ("k",), "get"),
+        ("add", ("k", 1), "add"),
         ("queue_pop", ("k",), "pop"),
         ("barrier", ("k", 1), "barrier"),
     ],
 )
 def test_every_path_translates_errors(opened, method, arguments, inner):
+    opened().post_set.return_value = False
     getattr(opened(), inner).side_effect = PeerDiedError("why")
     with pytest.raises(dist.DistNetworkError, match="why"):
         getattr(Store("host", 1), method)(*arguments)
