@@ -15,10 +15,8 @@ from shmharness.bench.results import (
 )
 from shmharness.util.errors import CannotRunError
 
-FLOOR = "its pipes, in one process"
 CASES = tuple(
-    Case(f"CPU for {size} ranks", "latency", 0, 1, (OURS, GLOO, FLOOR), ranks=size)
-    for size in (8, 64)
+    Case(f"CPU for {size} ranks", "latency", 0, 1, (OURS, GLOO), ranks=size) for size in (8, 64)
 )
 
 
@@ -33,14 +31,9 @@ def run(
         for case in cases:
             for name in timing.alternate(case.contenders, number):
                 report(f"{case.name}, {name}")
-                size = case.ranks
-                if name == FLOOR:
-                    used = ranks.launch(1, ranks.TIMEOUT, rank.make_pipes, size * (size - 1) // 2)
-                else:
-                    ports = multiprocessing.get_context("forkserver").SimpleQueue()
-                    used = ranks.launch(size, ranks.TIMEOUT, rank.form, ports, name)
-                if not used:
-                    raise CannotRunError(f"{name} did not finish with {size} ranks")
+                ports = multiprocessing.get_context("forkserver").SimpleQueue()
+                if not (used := ranks.launch(case.ranks, ranks.TIMEOUT, rank.form, ports, name)):
+                    raise CannotRunError(f"{name} did not finish with {case.ranks} ranks")
                 yield case, name, used
 
     return BenchmarkResult(measure_rounds(cases, rounds, on_progress, run_round), {}, {})

@@ -9,7 +9,7 @@ import torch.distributed
 
 from shmharness.bench.ranks import Rank
 from shmharness.bench.results import OURS
-from shmtransport import Group, Store, connect, listen
+from shmtransport import Group, Store
 
 dist: Any = torch.distributed
 # The fork server runs this. Importing torch can leave a full collection due, and every rank would
@@ -37,13 +37,3 @@ def form(me: Rank, ports: "SimpleQueue[int]", contender: str) -> float:
     if totals[1] != me.size:
         raise SystemExit(f"{me.size} ranks added up to {totals[1]}")
     return float(totals[0])
-
-
-def make_pipes(me: Rank, count: int) -> float:
-    """Return the CPU seconds of that many handshakes, with no store and no crowd on the CPUs."""
-    began, address = time.process_time(), f"unix://{me.directory}/pipe"
-    with listen(address, ring_bytes=16 << 10) as listener:
-        for _ in range(count):
-            with connect(address), listener.accept():
-                pass
-    return time.process_time() - began

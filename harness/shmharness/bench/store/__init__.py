@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 
 from shmharness.bench import ranks
 from shmharness.bench.results import OURS, BenchmarkResult, Case, from_rounds
+from shmharness.bench.store import floor
 from shmharness.bench.timing import alternate
 from shmharness.util.errors import CannotRunError
 
-TCP_STORE, TCP = "TCPStore", "ours on tcp"
+TCP_STORE, TCP, FLOOR = "TCPStore", "ours on tcp", "bare pipes, no store"
 CONTENDERS = (OURS, TCP_STORE, TCP)
 
 SETS = Case("sets", "rate", 64, 2000, CONTENDERS)
@@ -30,11 +31,21 @@ def run(
     """Measure the cases, and return the times of every contender that could run."""
     ranks.prepare_torch()
     samples: dict[str, list[list[float]]] = {name: [] for name in CONTENDERS}
+    floors: list[float] = []
+    adds = CASES[-1]  # with 8 clients
     for number in range(rounds):
         for name in alternate(CONTENDERS, number):
             on_progress(f"round {number + 1} of {rounds}: {name}")
             samples[name].append(_measure(name, cases, seconds))
-    return from_rounds(cases, samples, {})
+        if adds in cases:
+            timeout, message = ranks.TIMEOUT + seconds, bytes(adds.message_bytes)
+            if not (trip := ranks.launch(adds.ranks, timeout, floor.main, message, seconds)):
+                raise CannotRunError(f"{FLOOR} did not finish")
+            floors.append(trip)
+    result = from_rounds(cases, samples, {})
+    if floors:
+        result.cases[-1].seconds[FLOOR] = floors
+    return result
 
 
 def _measure(contender: str, cases: Sequence[Case], seconds: float) -> list[float]:

@@ -32,7 +32,7 @@ def main(
     store = _open(contender, master.recv(), is_master=False)
     master.send(None)
     for case in iter(master.recv, None):
-        master.send(_time_case(store, case, seconds))
+        master.send(_time_case(store, case, seconds, master))
     return []
 
 
@@ -49,7 +49,8 @@ def _serve(
     for case in cases:
         store.set(_COUNTER, "0")
         store.check([_COUNTER])  # which returns once the master has applied the set
-        medians, counts, starts, ends = zip(*ask(clients[: case.ranks - 1], case), strict=True)
+        ask(active := clients[: case.ranks - 1], case)
+        medians, counts, starts, ends = zip(*ask(active, None), strict=True)
         added = sum(counts) * case.batch if case.name.startswith(ADDS.name) else 0
         if (total := store.add(_COUNTER, 0)) != added:
             raise SystemExit(f"{added} adds of 1 gave a total of {total}")
@@ -69,13 +70,18 @@ def _open(contender: str, port: int, *, is_master: bool) -> Any:
     return Store(_HOST, port, None, is_master, transports=[transport])
 
 
-def _time_case(store: Any, case: Case, seconds: float) -> tuple[float, int, float, float]:
+def _time_case(
+    store: Any, case: Case, seconds: float, master: Connection
+) -> tuple[float, int, float, float]:
     """Return the median seconds of a batch, the number of batches, and their start and end."""
     if case == PREFIXED_GETS:
         store = dist.PrefixStore("group", store)
     keys = [f"key-{os.getpid()}-{number}" for number in range(case.batch)]
     value = os.urandom(case.message_bytes)
     store.multi_set(keys, [value] * len(keys))
+    store.get(keys[-1])
+    master.send(None)
+    master.recv()  # so that no client is timed while another still prepares
     runs = {SETS.name: _sets, PAIRS.name: _pairs, ADDS.name: _adds}
     run_batch = runs.get(case.name.partition(",")[0], _gets)
     batches, count, start = Batches(seconds), 0, time.monotonic()
