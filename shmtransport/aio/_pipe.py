@@ -44,7 +44,7 @@ class Pipe:
     def __init__(self, blocking: pipe.Pipe) -> None:
         self._pipe = blocking
         try:
-            self._waiters = Waiters(blocking._join_loop())
+            self._waiters = Waiters(blocking._join_loop(), blocking)
         except OSError:
             blocking._abort()
             raise
