@@ -1,5 +1,6 @@
 """The master and the clients of the store benchmark."""
 
+import gc
 import os
 import time
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from shmtransport.pytorch import Store
 
 dist: Any = torch.distributed
 _HOST, _COUNTER = "127.0.0.1", "shared counter"
+gc.collect()  # in the fork server, or the master could inherit a full collection that is due
 
 
 def main(
