@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import socket
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Self
 
 from shmtransport import _errors, _native, _objects
@@ -68,7 +69,8 @@ class Copies(NamedTuple):
     reason: str
 
 
-class _Viewing(NamedTuple):
+@dataclass(slots=True)
+class _Viewing:
     """Unlike a generator, this gives Ctrl-C no chance between the receive and the block."""
 
     pipe: _native.Endpoint

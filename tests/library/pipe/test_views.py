@@ -430,6 +430,15 @@ def test_bad_calls_are_refused_before_the_block():
             block.__enter__()
 
 
+def test_a_forgotten_with_is_an_error_and_loses_nothing(ends):
+    near, far = ends
+    put(near, b"kept")
+    for use in (len, list, bytes):
+        with pytest.raises(TypeError):
+            use(far.recv_view())
+    assert get(far) == b"kept"
+
+
 def test_the_pool_has_a_limit_in_bytes(ends, monkeypatch):
     near, _ = ends
     monkeypatch.setattr(pool, "MAX_BYTES", 128 << 10)
