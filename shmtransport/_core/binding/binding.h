@@ -92,6 +92,16 @@ typedef struct Operation {
     { name, (PyCFunction)(void (*)(void))function, flags, doc }
 #define FAST (METH_FASTCALL | METH_KEYWORDS)
 
+/* A `PyType_Spec` for a type of this module. The last arguments are its slots. */
+#define TYPE_SPEC(name, size, flags, ...)                                                          \
+    {                                                                                              \
+        "shmtransport._native." name, size, 0, Py_TPFLAGS_DEFAULT | (flags), (PyType_Slot[]) {     \
+            __VA_ARGS__, { 0 }                                                                     \
+        }                                                                                          \
+    }
+#define SLOT(number, value)                                                                        \
+    { number, value }
+
 extern PyType_Spec endpoint_spec, enqueuer_spec, fanout_spec, poller_spec, workspace_spec;
 extern PyType_Spec file_spec, lease_spec, slot_spec;
 extern PyTypeObject *endpoint_type, *fanout_type, *lease_type, *mapping_type, *slot_type;

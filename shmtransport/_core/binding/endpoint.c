@@ -206,13 +206,7 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-PyType_Spec endpoint_spec = {
-    .name = "shmtransport._native.Endpoint",
-    .basicsize = sizeof(Endpoint),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .slots = (PyType_Slot[]){{Py_tp_new, PyType_GenericNew},
-                             {Py_tp_init, endpoint_init},
-                             {Py_tp_dealloc, endpoint_dealloc},
-                             {Py_tp_methods, methods},
-                             {0}},
-};
+PyType_Spec endpoint_spec =
+    TYPE_SPEC("Endpoint", sizeof(Endpoint), Py_TPFLAGS_BASETYPE, SLOT(Py_tp_new, PyType_GenericNew),
+              SLOT(Py_tp_init, endpoint_init), SLOT(Py_tp_dealloc, endpoint_dealloc),
+              SLOT(Py_tp_methods, methods));

@@ -109,14 +109,7 @@ static PyMemberDef members[] = {
     {0},
 };
 
-PyType_Spec enqueuer_spec = {
-    .name = "shmtransport._native.Enqueuer",
-    .basicsize = sizeof(Enqueuer),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .slots = (PyType_Slot[]){{Py_tp_new, PyType_GenericNew},
-                             {Py_tp_init, enqueuer_init},
-                             {Py_tp_dealloc, enqueuer_dealloc},
-                             {Py_tp_methods, methods},
-                             {Py_tp_members, members},
-                             {0}},
-};
+PyType_Spec enqueuer_spec =
+    TYPE_SPEC("Enqueuer", sizeof(Enqueuer), Py_TPFLAGS_BASETYPE, SLOT(Py_tp_new, PyType_GenericNew),
+              SLOT(Py_tp_init, enqueuer_init), SLOT(Py_tp_dealloc, enqueuer_dealloc),
+              SLOT(Py_tp_methods, methods), SLOT(Py_tp_members, members));

@@ -55,13 +55,6 @@ static PyMemberDef members[] = {{"descriptor", T_INT, offsetof(File, descriptor)
                                 {"path", T_OBJECT, offsetof(File, path), 0, NULL},
                                 {0}};
 
-PyType_Spec file_spec = {
-    .name = "shmtransport._native.File",
-    .basicsize = sizeof(File),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .slots = (PyType_Slot[]){{Py_tp_new, file_new},
-                             {Py_tp_dealloc, file_dealloc},
-                             {Py_tp_methods, methods},
-                             {Py_tp_members, members},
-                             {0}},
-};
+PyType_Spec file_spec = TYPE_SPEC("File", sizeof(File), Py_TPFLAGS_BASETYPE,
+                                  SLOT(Py_tp_new, file_new), SLOT(Py_tp_dealloc, file_dealloc),
+                                  SLOT(Py_tp_methods, methods), SLOT(Py_tp_members, members));

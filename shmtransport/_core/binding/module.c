@@ -51,15 +51,9 @@ static void mapping_dealloc(PyObject *self) {
 
 static PyMethodDef mapping_methods[] = {{"close", mapping_close, METH_NOARGS, NULL}, {0}};
 
-static PyType_Spec mapping_spec = {
-    .name = "shmtransport._native.Mapping",
-    .basicsize = sizeof(Mapping),
-    .flags = Py_TPFLAGS_DEFAULT,
-    .slots = (PyType_Slot[]){{Py_tp_new, mapping_new},
-                             {Py_tp_dealloc, mapping_dealloc},
-                             {Py_tp_methods, mapping_methods},
-                             {0}},
-};
+static PyType_Spec mapping_spec =
+    TYPE_SPEC("Mapping", sizeof(Mapping), 0, SLOT(Py_tp_new, mapping_new),
+              SLOT(Py_tp_dealloc, mapping_dealloc), SLOT(Py_tp_methods, mapping_methods));
 
 /* Block: a received message as writable memory, so that arrays can live in it without a copy. */
 
@@ -84,13 +78,9 @@ static void block_dealloc(PyObject *self) {
     free_instance(self);
 }
 
-static PyType_Spec block_spec = {
-    .name = "shmtransport._native.Block",
-    .basicsize = sizeof(Block),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    .slots =
-        (PyType_Slot[]){{Py_bf_getbuffer, block_get_buffer}, {Py_tp_dealloc, block_dealloc}, {0}},
-};
+static PyType_Spec block_spec =
+    TYPE_SPEC("Block", sizeof(Block), Py_TPFLAGS_DISALLOW_INSTANTIATION,
+              SLOT(Py_bf_getbuffer, block_get_buffer), SLOT(Py_tp_dealloc, block_dealloc));
 
 static PyMethodDef functions[] = {METHOD("post_to_store", store_post, METH_FASTCALL, NULL),
                                   METHOD("order_requests", store_order, METH_VARARGS, NULL),

@@ -350,12 +350,6 @@ static PyMethodDef methods[] = {
     {0},
 };
 
-PyType_Spec poller_spec = {
-    .name = "shmtransport._native.Poller",
-    .basicsize = sizeof(Poller),
-    .flags = Py_TPFLAGS_DEFAULT,
-    .slots = (PyType_Slot[]){{Py_tp_new, poller_new},
-                             {Py_tp_dealloc, poller_dealloc},
-                             {Py_tp_methods, methods},
-                             {0}},
-};
+PyType_Spec poller_spec =
+    TYPE_SPEC("Poller", sizeof(Poller), 0, SLOT(Py_tp_new, poller_new),
+              SLOT(Py_tp_dealloc, poller_dealloc), SLOT(Py_tp_methods, methods));

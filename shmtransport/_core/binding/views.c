@@ -54,13 +54,9 @@ static void lease_dealloc(Lease *self) {
     free_instance((PyObject *)self);
 }
 
-PyType_Spec lease_spec = {
-    .name = "shmtransport._native.Lease",
-    .basicsize = sizeof(Lease),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    .slots =
-        (PyType_Slot[]){{Py_bf_getbuffer, lease_get_buffer}, {Py_tp_dealloc, lease_dealloc}, {0}},
-};
+PyType_Spec lease_spec =
+    TYPE_SPEC("Lease", sizeof(Lease), Py_TPFLAGS_DISALLOW_INSTANTIATION,
+              SLOT(Py_bf_getbuffer, lease_get_buffer), SLOT(Py_tp_dealloc, lease_dealloc));
 
 /* Slot(descriptor): the sender's side of one segment. */
 
@@ -139,12 +135,6 @@ static PyMethodDef slot_methods[] = {METHOD("room", slot_room, METH_NOARGS, NULL
                                      METHOD("revoke", slot_revoke, METH_NOARGS, NULL),
                                      {0}};
 
-PyType_Spec slot_spec = {
-    .name = "shmtransport._native.Slot",
-    .basicsize = sizeof(Slot),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .slots = (PyType_Slot[]){{Py_tp_new, slot_new},
-                             {Py_tp_dealloc, slot_dealloc},
-                             {Py_tp_methods, slot_methods},
-                             {0}},
-};
+PyType_Spec slot_spec =
+    TYPE_SPEC("Slot", sizeof(Slot), Py_TPFLAGS_BASETYPE, SLOT(Py_tp_new, slot_new),
+              SLOT(Py_tp_dealloc, slot_dealloc), SLOT(Py_tp_methods, slot_methods));

@@ -368,14 +368,7 @@ static PyGetSetDef properties[] = {
     {0},
 };
 
-PyType_Spec workspace_spec = {
-    .name = "shmtransport._native.Workspace",
-    .basicsize = sizeof(Workspace),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .slots = (PyType_Slot[]){{Py_tp_new, PyType_GenericNew},
-                             {Py_tp_init, workspace_init},
-                             {Py_tp_dealloc, workspace_dealloc},
-                             {Py_tp_methods, methods},
-                             {Py_tp_getset, properties},
-                             {0}},
-};
+PyType_Spec workspace_spec = TYPE_SPEC(
+    "Workspace", sizeof(Workspace), Py_TPFLAGS_BASETYPE, SLOT(Py_tp_new, PyType_GenericNew),
+    SLOT(Py_tp_init, workspace_init), SLOT(Py_tp_dealloc, workspace_dealloc),
+    SLOT(Py_tp_methods, methods), SLOT(Py_tp_getset, properties));
