@@ -13,6 +13,19 @@ static shmt_channel *open_ring(Mapping *mapping, double busy_poll, int socket, u
                                  (int64_t)(busy_poll * SHMT_SECOND), socket, limit);
 }
 
+/* A socket's `detach` is written in Python, so Ctrl-C can drop the number that it returns. */
+static int take_descriptor(PyObject *sock) {
+    int socket = PyObject_AsFileDescriptor(sock);
+    PyObject *number = socket < 0 ? NULL : PyObject_CallMethod(sock, "detach", NULL);
+    Py_XDECREF(number);
+    if (number || socket < 0) return socket;
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (PyObject_AsFileDescriptor(sock) < 0) close(socket);
+    PyErr_Restore(type, value, traceback);
+    return -1;
+}
+
 static int endpoint_init(Endpoint *self, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
     PyObject *sock, *mapping;
     int tcp, sealed = 0;
@@ -25,10 +38,8 @@ static int endpoint_init(Endpoint *self, PyObject *arguments, PyObject *Py_UNUSE
         PyErr_SetString(PyExc_TypeError, "pipes come from connect() and accept()");
         return -1;
     }
-    PyObject *descriptor = PyObject_CallMethod(sock, "detach", NULL);
-    if (!descriptor) return -1;
-    int socket = (int)PyLong_AsLong(descriptor);
-    Py_DECREF(descriptor);
+    int socket = take_descriptor(sock);
+    if (socket < 0) return -1;
     self->channel = shared ? open_ring((Mapping *)mapping, busy_poll, socket, limit)
                            : shmt_stream_open(socket, tcp, limit);
     if (self->channel) self->channel->pool.sealed = sealed;

@@ -69,9 +69,24 @@ def test_a_bad_argument_is_named_and_changes_nothing(call, words):
     assert far.recv(0) == b"next"
 
 
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_ctrl_c_while_it_takes_the_socket_leaks_no_descriptor(is_detached):
+    class Interrupted(socket.socket):
+        def detach(self):
+            if is_detached:
+                super().detach()
+            raise KeyboardInterrupt
+
+    near, far = socket.socketpair()
+    with far:
+        with Interrupted(fileno=near.detach()) as sock, pytest.raises(KeyboardInterrupt):
+            End(sock, False, None, 1)
+        assert far.recv(1, socket.MSG_DONTWAIT) == b""
+
+
 def test_an_endpoint_needs_a_socket_and_an_unused_mapping():
     (mapping,) = mappings(4096, 1, 0)
-    with pytest.raises(AttributeError, match="detach"):
+    with pytest.raises(TypeError, match="fileno"):
         End(None, False, mapping, 1)
     mapping.close()
     with socket.socket() as sock, pytest.raises(TypeError, match="pipes come from"):
