@@ -142,6 +142,8 @@ class Pipe:
     async def _send(
         self, parts: tuple[Any, ...], timeout: float | None, copies: Sequence[_objects.Copy] = ()
     ) -> None:
+        if timeout is not None:
+            Deadline(timeout)  # which refuses a bad one, even if this call need not wait
         # Before the turn, or every other sender would queue, and each take an iteration to send.
         if self._yielding_senders or monotonic() > self._slice_end:
             self._yielding_senders += 1  # so that no later send overtakes this one
@@ -171,6 +173,8 @@ class Pipe:
 
     async def _fetch(self, timeout: float | None) -> None:
         """Return once a receive would not wait. What has been read stays in the blocking pipe."""
+        if timeout is not None:
+            Deadline(timeout)  # as in `_send`
         if self._is_receiving:
             raise self._pipe._failure("busy-receiving", 0)
         self._is_receiving = True

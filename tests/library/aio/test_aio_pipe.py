@@ -38,6 +38,17 @@ async def test_messages_cross_both_ways_at_once(transport):
     assert near.closed
 
 
+@pytest.mark.parametrize(("timeout", "error"), [("1", TypeError), (math.nan, ValueError)])
+async def test_a_bad_timeout_is_refused_even_by_a_call_that_need_not_wait(timeout, error):
+    async with connected("shm-memfd") as (near, far):
+        with pytest.raises(error):
+            await near.send(b"never", timeout)
+        await near.send(b"kept")
+        with pytest.raises(error):
+            await far.recv(timeout)
+        assert await far.recv() == b"kept"
+
+
 async def test_it_talks_to_a_blocking_pipe(transport):
     def serve(address):
         with shmtransport.connect(address, authkey=KEY) as pipe:
