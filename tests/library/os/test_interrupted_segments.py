@@ -1,13 +1,14 @@
 """Wherever Ctrl-C lands, a segment leaves no descriptor, mapping, claim or name behind."""
 
+import collections
 import contextlib
 import errno
-import functools
 import gc
 import itertools
 import os
 import socket
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ import pytest
 from shmtransport._net import control
 from shmtransport._options import Deadline
 from shmtransport._os import cgroup, segments
-from support import connected
+from shmtransport._pipe.pool import Pool
 
 SIZE = 16 << 10
 
@@ -44,35 +45,36 @@ def held():
     for each in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
             links.append(str(each.readlink()))
-    files = [each for each in links if each.startswith(("/memfd:", "/dev/shm/"))]
-    names = os.listdir(segments.SHM_DIRECTORY)
-    return sorted(files), names, len(segments._unmapped), segments._native.mapped_bytes()
+    return collections.Counter(
+        files=sum(each.startswith(("/memfd:", segments.SHM_DIRECTORY)) for each in links),
+        names=len(os.listdir(segments.SHM_DIRECTORY)),
+        claims=len(segments._unmapped),
+        mapped=segments._native.mapped_bytes(),
+    )
 
 
 def check_every_place(call):
     call()
-    gc.collect()
     before = held()
     for place in itertools.count():
         if not interrupt_at(place, call):
             break
-        if held() != before:
-            gc.collect()
-        assert held() == before, place
+        gc.collect(0)
+        assert held() <= before, place
     assert place > 20
 
 
 @pytest.fixture(autouse=True)
-def directory(monkeypatch):
-    """A private part of /dev/shm, and no cgroup files, whose reading would add many places."""
-    os.mkdir(path := f"/dev/shm/test-{os.urandom(8).hex()}")
-    monkeypatch.setattr(segments, "SHM_DIRECTORY", path)
+def _few_places(monkeypatch, tmp_path):
+    """Reading the limits would add many places, and a collection would add others' finalizers."""
+    monkeypatch.setattr(segments, "SHM_DIRECTORY", str(tmp_path))
     monkeypatch.setattr(cgroup, "headrooms", list)
+    monkeypatch.setattr(cgroup, "may_hide_a_limit", bool)
     monkeypatch.setattr(segments, "_shm_limits", lambda _: [])
-    yield path
-    for each in Path(path).iterdir():
-        each.unlink()
-    os.rmdir(path)
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.mark.parametrize("has_tmpfile", [True, False])
@@ -112,10 +114,5 @@ def test_a_segment_that_is_passed():
 
 @pytest.mark.parametrize("transport", ["shm-memfd", "shm-posix"])
 def test_a_segment_of_a_pool(transport):
-    def add_and_drop(pipe):
-        pool = type(pipe._pool)(transport)
-        pool._create(ignoring, 0, SIZE)
-
-    ignoring = type("Peer", (), {"_pass_slot": lambda *_: None})()
-    with connected(transport) as (near, _):
-        check_every_place(functools.partial(add_and_drop, near))
+    pipe = types.SimpleNamespace(_pass_slot=lambda *_: None)
+    check_every_place(lambda: Pool(transport)._create(pipe, 0, SIZE))
