@@ -234,7 +234,7 @@ class Pipe:
             if monotonic() > end:
                 break
             if self._pipe._spin(interest):
-                self._poll_penalty = max(self._poll_penalty - 1, 0)
+                self._poll_penalty //= 2
                 return True
             await self._end_slice()
         self._polls_to_skip = self._poll_penalty = min(2 * self._poll_penalty + 1, _MAX_SKIPS)

@@ -413,3 +413,15 @@ async def test_a_pipe_that_gets_no_descriptor_is_closed():
     with pytest.raises(OSError, match="no descriptor"):
         aio.Pipe(blocking)
     blocking._abort.assert_called_once()
+
+
+async def test_polling_goes_on_although_half_of_the_polls_fail(monkeypatch):
+    async with connected("shm-memfd") as (near, far):
+        await far.send(b"so that a poll that has time succeeds")
+        monkeypatch.setattr(_pipe, "monotonic", itertools.count().__next__)
+        monkeypatch.setattr(_pipe.os, "sched_yield", sched_yield := mock.Mock())
+        for _ in range(80):
+            seconds = 9 if sched_yield.call_count % 4 >= 2 else 0
+            monkeypatch.setattr(_pipe, "_POLL_SECONDS", seconds)
+            await near._poll(_pipe._READABLE)
+        assert sched_yield.call_count == 40  # each two failures skip four polls
