@@ -9,6 +9,6 @@ def test_the_asyncio_benchmark_measures_unix_streams():
     done = shmharness("bench", "aio", "--only", "CPU", "--rounds", 1, "--seconds", 0, "--json")
     assert done.returncode == 0, done.stderr
     (case,) = json.loads(done.stdout)["cases"]
-    (baseline,) = case["peers"]
-    assert baseline["peer"] == "unix streams"
-    assert min(case["ours"], baseline["figure"]) > 0
+    figures = {baseline["peer"]: baseline["figure"] for baseline in case["peers"]}
+    assert list(figures) == ["unix streams", "our blocking pipe"]
+    assert min(case["ours"], *figures.values()) > 0

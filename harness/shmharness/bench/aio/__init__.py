@@ -8,7 +8,8 @@ from shmharness.bench.results import OURS, BenchmarkResult, Case, from_rounds
 from shmharness.bench.timing import alternate
 from shmharness.util.errors import CannotRunError
 
-_CONTENDERS = (OURS, "unix streams")
+STREAMS, FLOOR = "unix streams", "our blocking pipe"
+_CONTENDERS = (OURS, STREAMS, FLOOR)
 CASES = (
     Case("64 B round trip", "latency", 64, 500, _CONTENDERS),
     Case("64 B round trip, one CPU", "latency", 64, 500, _CONTENDERS, cpus=1),
@@ -19,7 +20,7 @@ CASES = (
 def run(
     cases: Sequence[Case], rounds: int, seconds: float, on_progress: Callable[[str], None]
 ) -> BenchmarkResult:
-    """Measure the cases, and return the times of both contenders."""
+    """Measure the cases, and return the times of every contender."""
     from shmharness.bench.aio import rank
 
     samples: dict[str, list[list[float]]] = {name: [] for name in _CONTENDERS}

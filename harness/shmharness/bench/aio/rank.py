@@ -7,9 +7,10 @@ import socket
 from collections.abc import Sequence
 
 from shmharness.bench import timing
+from shmharness.bench.aio import FLOOR, STREAMS
 from shmharness.bench.ranks import Rank
-from shmharness.bench.results import OURS, Case
-from shmtransport import aio
+from shmharness.bench.results import Case
+from shmtransport import Pipe, aio, connect, listen
 
 
 class _Streams:
@@ -29,22 +30,43 @@ class _Streams:
         self._writer.close()
 
 
-async def _open(rank: Rank, contender: str, sock: socket.socket) -> aio.Pipe | _Streams:
-    if contender != OURS:
+class _Blocking:
+    """The floor: a pipe that blocks the loop, so that a wait costs only the kernel's wake-up."""
+
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe = pipe
+
+    async def send(self, message: bytes) -> None:
+        self._pipe.send(message)
+
+    async def recv(self, timeout: float | None = None) -> bytes:
+        return self._pipe.recv(timeout)
+
+    async def close(self) -> None:
+        self._pipe.close()
+
+
+_End = aio.Pipe | _Streams | _Blocking
+
+
+async def _open(rank: Rank, contender: str, sock: socket.socket) -> _End:
+    if contender == STREAMS:
         return _Streams(*await asyncio.open_unix_connection(sock=sock))
+    address = f"unix://{rank.directory}/pipe"
+    wrap = _Blocking if contender == FLOOR else aio.Pipe
     if rank.rank:
-        return await aio.connect(f"unix://{rank.directory}/pipe", transports=["shm-memfd"])
-    async with await aio.listen(f"unix://{rank.directory}/pipe") as listener:
-        return await listener.accept()
+        return wrap(connect(address, transports=["shm-memfd"]))
+    with listen(address) as listener:
+        return wrap(listener.accept())
 
 
-async def _echo(pipe: aio.Pipe | _Streams) -> float:
+async def _echo(pipe: _End) -> float:
     while message := await pipe.recv():
         await pipe.send(message)
     return 0  # only rank 0 measures
 
 
-async def _time(pipe: aio.Pipe | _Streams, case: Case, seconds: float) -> float:
+async def _time(pipe: _End, case: Case, seconds: float) -> float:
     is_sparse, numbers = case.batch == 1, itertools.count()
     batches = timing.Batches(seconds / 10 if is_sparse else seconds)  # pauses are not counted
     while batches.wants_more():
@@ -77,8 +99,9 @@ def main(
             runner.run(pipe.recv())
         else:
             idle = timing.idle_seconds(seconds)
+            wait = pipe.recv(idle) if isinstance(pipe, _Blocking) else pipe.recv()
             figures.append(
-                timing.idle_percent(lambda _: runner.run(asyncio.wait_for(pipe.recv(), idle)), idle)
+                timing.idle_percent(lambda _: runner.run(asyncio.wait_for(wait, idle)), idle)
             )
             runner.run(pipe.send(b""))
         runner.run(pipe.close())
