@@ -19,6 +19,7 @@ from shmtransport._net.server_socket import ServerSocket
 from shmtransport._net.sockets import accept_socket
 from shmtransport._os.forks import close_in_children, no_fork
 from shmtransport._os.threads import Thread
+from shmtransport._os.waiting import call_last
 
 # Only authentication has a time limit. After it, a slow client may just be in a debugger.
 AUTHENTICATION_SECONDS = 60.0
@@ -88,7 +89,7 @@ class Acceptor:
         self._paused_until = 0.0
         # Shutting the socket down would do on Linux, but it wakes no poll under gVisor.
         with no_fork:
-            close_in_children(wake_up := io.FileIO(create_eventfd(), "w"))
+            close_in_children(wake_up := io.FileIO(call_last(create_eventfd), "w"))
         self._wake_up = wake_up
         self._poller.register(wake_up, select.POLLIN)
         server.before_close = self.stop_listening

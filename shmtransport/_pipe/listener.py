@@ -135,7 +135,7 @@ class Listener:
         """
         self._check_open()
         with no_fork:
-            event = self._queue.event = self._queue.event or _Event(create_eventfd())
+            event = self._queue.event = self._queue.event or _Event(call_last(create_eventfd))
             close_in_children(event)
         self._queue.update_event()
         return event.fileno()
