@@ -63,9 +63,14 @@ def _recv_object(pipe, length):
     return pipe.recv_object(TIMEOUT)
 
 
+def _recv_view(pipe, length):
+    with pipe.recv_view(TIMEOUT) as view:
+        return view[:]
+
+
 RECEIVES = {
     receive.__name__[1:]: receive
-    for receive in (_recv, _recv_into, _recv_into_after_a_refusal, _recv_object)
+    for receive in (_recv, _recv_into, _recv_into_after_a_refusal, _recv_object, _recv_view)
 }
 
 
@@ -77,6 +82,9 @@ def check_pipe(pipes, call, length):
     def send():
         if call == "recv_object":
             near.send_object(pickle.PickleBuffer(message), TIMEOUT)
+        elif call == "recv_view":
+            with near.reserve(length, TIMEOUT) as view:
+                view[:] = message
         else:
             near.send(message, TIMEOUT)
         near.send(b"next", TIMEOUT)
