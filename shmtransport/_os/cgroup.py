@@ -6,12 +6,14 @@ An allocation past the limit does not fail: the process is killed. So free memor
 import contextlib
 import functools
 import os
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 _NO_LIMIT = 1 << 62  # version 1 writes "no limit" as a number above this
+_LEAST_LIMIT = re.compile(r"hierarchical_memory_limit (\d+)")
 _SELF = Path("/proc/self")
 SHARE = 4  # each part takes at most one in this many of the bytes that are left
 
@@ -32,6 +34,10 @@ class Headroom(NamedTuple):
 def headrooms(proc: Path = _SELF, shm: Path = Path("/dev/shm")) -> Iterator[Headroom]:
     """Yield the free memory under each limit that applies, in this cgroup and those above it."""
     levels = _cgroups(proc, "memory")
+    if levels and levels[0][1] == "cgroup":  # one file then shows the least limit of all levels
+        least = _LEAST_LIMIT.search(_read(levels[0][0], "memory.stat"))
+        if least and int(least[1]) >= _NO_LIMIT:
+            return
     for directory, kind in levels:
         if kind == "cgroup2":  # past memory.high, a process with no swap all but stops
             limit = min(_limit(directory, "memory.max"), _limit(directory, "memory.high"))

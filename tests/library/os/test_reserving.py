@@ -256,3 +256,14 @@ def test_a_parents_limit_that_is_visible_counts_once(tmp_path):
     for level in (tmp_path, tmp_path / "child"):
         (level / "memory.stat").write_text("hierarchical_memory_limit 1000")
     assert list(cgroup.headrooms(tmp_path, tmp_path / "absent")) == [(1000, 1000)]
+
+
+def test_one_file_shows_that_no_level_of_version_1_has_a_limit(tmp_path, monkeypatch):
+    (tmp_path / "cgroup").write_text("4:memory:/child")
+    (tmp_path / "mountinfo").write_text(f"1 1 0:1 / {tmp_path} rw - cgroup x rw,memory")
+    (tmp_path / "child").mkdir()
+    (tmp_path / "child/memory.stat").write_text("hierarchical_memory_limit 9223372036854771712")
+    monkeypatch.setattr(cgroup, "_read", read := mock.Mock(wraps=cgroup._read))
+    assert [*cgroup.headrooms(tmp_path), *cgroup.headrooms(tmp_path)] == []
+    names = [call.args[1] for call in read.mock_calls]
+    assert names == ["cgroup", "mountinfo", "memory.stat", "cgroup", "memory.stat"]
