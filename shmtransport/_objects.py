@@ -71,8 +71,9 @@ def load_in_steps(stream: memoryview, *buffers: memoryview) -> Any:
     """Unpickle the pieces of a message, and let other threads run while its bytes are copied."""
     try:
         return pickle.load(io.BufferedReader(_Reader(stream), _STEP_BYTES), buffers=buffers)
-    except EOFError as error:  # which the caller would take for the end of the pipe
-        raise pickle.UnpicklingError(f"the message is not a whole pickle: {error}") from error
+    # The caller would take the first for the end of the pipe, and no future can hold the second.
+    except (EOFError, StopIteration) as error:
+        raise pickle.UnpicklingError(f"the message cannot be unpickled: {error!r}") from error
 
 
 def split(received: Any) -> list[memoryview]:

@@ -8,7 +8,7 @@ and then sleeps on the pipe's descriptor. The first two are skipped for as long 
 """
 
 import asyncio
-import functools
+import concurrent.futures
 import os
 from collections.abc import Callable, Coroutine, Sequence
 from contextvars import copy_context
@@ -110,7 +110,10 @@ class Pipe:
         if self._pipe._pending_bytes() > _THREAD_BYTES:
             pieces = _objects.split(self._pipe._whole_message())
             if len(pieces[0]) > _THREAD_BYTES:
-                return await self._load_in_thread(pieces)
+                if not self._loading or self._loading.get_loop() is not asyncio.get_running_loop():
+                    self._loading = _start_thread(_objects.load_in_steps, *pieces)
+                if self._loading:
+                    return await self._take_loaded(self._loading)
         return self._pipe.recv_object(0)
 
     def close(self, timeout: float | None = None) -> Coroutine[Any, Any, None]:
@@ -163,7 +166,7 @@ class Pipe:
                 if not is_first:
                     self._pipe._abandon()
                 if copies:
-                    await asyncio.to_thread(_make, copies)
+                    await _make_in_thread(copies)
                 await self._repeat(lambda: self._pipe._offer(tuple(views), 0), _WRITABLE)
         except TimeoutError:
             raise self._pipe._failure("send-timeout", sum(view.nbytes for view in views)) from None
@@ -189,12 +192,8 @@ class Pipe:
         finally:
             self._is_receiving = False
 
-    async def _load_in_thread(self, pieces: list[memoryview]) -> Any:
+    async def _take_loaded(self, loading: asyncio.Future[Any]) -> Any:
         """The message stays in the blocking pipe meanwhile, and the next call resumes the wait."""
-        loop, loading = asyncio.get_running_loop(), self._loading
-        if not loading or loading.get_loop() is not loop:
-            load = functools.partial(_objects.load_in_steps, *pieces)
-            self._loading = loading = loop.run_in_executor(None, copy_context().run, load)
         self._is_receiving = True
         try:
             await asyncio.wait([loading])
@@ -270,3 +269,27 @@ class Pipe:
 def _make(copies: Sequence[_objects.Copy]) -> None:
     for copy in copies:
         copy()
+
+
+async def _make_in_thread(copies: Sequence[_objects.Copy]) -> None:
+    if not (copying := _start_thread(_make, copies)):
+        return _make(copies)
+    try:
+        await asyncio.shield(copying)
+    except asyncio.CancelledError:
+        await asyncio.wait([copying])  # the caller may free the arrays once the send has returned
+        raise
+
+
+def _start_thread(call: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any] | None:
+    """Return the future of a call on a new thread, or None if no thread can start.
+
+    The loop's own executor may be shut down, or full of calls that wait for this very message.
+    """
+    try:
+        executor, loop = concurrent.futures.ThreadPoolExecutor(1), asyncio.get_running_loop()
+        future = loop.run_in_executor(executor, copy_context().run, call, *arguments)
+    except RuntimeError:  # as when the main thread has ended
+        return None
+    executor.shutdown(wait=False)
+    return future

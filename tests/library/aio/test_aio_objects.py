@@ -5,6 +5,7 @@ import pickle
 import random
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -137,3 +138,44 @@ async def test_a_large_strided_array_is_copied_off_the_loop_and_keeps_its_turn(m
         await sending
     assert len(threads) == 2
     assert threads.count(threading.current_thread()) == 1
+
+
+@pytest.mark.parametrize("obstacle", ["full", "shut down", "no threads"])
+async def test_large_objects_do_not_depend_on_the_loops_executor(monkeypatch, opened, obstacle):
+    strided = np.frombuffer(LARGE * 2, np.uint8)[::2]
+    async with connected("shm-memfd") as (near, far):
+        asyncio.get_running_loop().set_default_executor(executor := ThreadPoolExecutor(1))
+        occupant = executor.submit(gate.enter)
+        if obstacle == "shut down":
+            executor.shutdown(wait=False)
+        with monkeypatch.context() as patch:
+            if obstacle == "no threads":
+                patch.setattr(threading.Thread, "start", mock.Mock(side_effect=RuntimeError))
+            data, array = await deliver(near, far, (LARGE, strided))
+        opened.set()
+    assert occupant.result()
+    assert data == LARGE
+    assert np.array_equal(array, strided)
+
+
+async def test_a_cancelled_send_returns_only_when_no_thread_reads_its_arrays(monkeypatch, opened):
+    monkeypatch.setattr(np, "copyto", lambda *_: gate.enter())
+    async with connected("shm-memfd") as (near, far):
+        sending = asyncio.ensure_future(near.send_object(np.frombuffer(LARGE * 2, np.uint8)[::2]))
+        await until(lambda: gate.enter.called)
+        sending.cancel()
+        for _ in range(10):
+            await asyncio.sleep(0)
+        assert not sending.done()
+        opened.set()
+        await asyncio.wait([sending])
+        assert sending.cancelled()
+        assert await deliver(near, far, "next") == "next"
+
+
+async def test_stop_iteration_from_a_large_pickle_is_an_error_and_no_hang(monkeypatch):
+    monkeypatch.setattr(gate, "enter", mock.Mock(side_effect=StopIteration))
+    async with connected("shm-memfd") as (near, far):
+        with pytest.raises(pickle.UnpicklingError, match="StopIteration"):
+            await asyncio.wait_for(deliver(near, far, (Gated(), LARGE)), CALL_TIMEOUT)
+        assert await deliver(near, far, "next") == "next"
