@@ -104,6 +104,12 @@ def test_accept():
     assert storm.count
 
 
+def test_a_storm_interrupts_no_finalizer_of_earlier_garbage():
+    with Storm() as storm:
+        assert not storm.retry(gc.isenabled)
+        assert gc.isenabled()
+
+
 def test_listen_leaves_its_address_free():
     addresses = [new_address() for _ in range(100)]
     with Storm(100e-6) as storm:

@@ -1,6 +1,7 @@
 """KeyboardInterrupt for the main thread, at seeded random moments or once it is waiting."""
 
 import contextlib
+import gc
 import itertools
 import random
 import signal
@@ -48,6 +49,8 @@ class Storm(contextlib.AbstractContextManager):
         """Repeat the call until no interrupt lands in it. Each try gets more time."""
         for tries in itertools.count(1):
             calls = itertools.starmap(call, [arguments])
+            was_collecting = gc.isenabled()
+            gc.disable()  # an interrupt would be lost in the finalizer of unrelated garbage
             try:
                 self._is_armed = True
                 delay = self._random.uniform(1e-6, self._longest * 1.5**tries)
@@ -58,4 +61,6 @@ class Storm(contextlib.AbstractContextManager):
                 self.count += 1
             finally:
                 self._is_armed = False
+                if was_collecting:
+                    gc.enable()
         raise AssertionError
