@@ -11,14 +11,15 @@ metadata:
 rules:
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [create, delete, get]  # `get`, for when the reply to `create` is lost
+    # If the reply to `create` is lost, only `get` gives the uid that the Job's Secret has to name.
+    verbs: [create, delete, get]
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list]
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
-  # To fetch a cell's files. A WebSocket is a `get`, and newer API servers also ask for `create`.
+  # To fetch a cell's files and logs. A WebSocket is a `get`. From 1.35 on, it also needs `create`.
   - apiGroups: [""]
     resources: [pods/exec]
     verbs: [get, create]
