@@ -21,6 +21,8 @@ RUN set -e; \
         1) pip install --no-cache-dir '/source[kubernetes,torch]'; python3 -m shmtransport.pytorch.rpc ;; \
         *) echo "TORCH is 0 or 1, not $TORCH" >&2; exit 1 ;; \
     esac
+# On Kubernetes, this starts a command in any other image.
+RUN c++ -x c -static -Os -s -o /opt/shmtransport/bin/redirect-output /source/docker/redirect_output.c
 
 FROM ${BASE}
 # Two of the faults fail system calls with strace, and addr2line names the functions of a stack.

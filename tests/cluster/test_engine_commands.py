@@ -1,11 +1,8 @@
 """`run --engine kubernetes`."""
 
-import signal
-
 import pytest
 
-from support.cluster import BASE_IMAGE, NO_PYTHON_IMAGE, eventually
-from support.cluster.runs import HELD
+from support.cluster import BASE_IMAGE, NO_PYTHON_IMAGE, NO_SHELL_IMAGE
 
 WRITE = """
 import mmap, os, sys
@@ -50,73 +47,38 @@ def test_a_command_that_is_not_watched_never_passes(runs, image):
     runs.run("run", "echo", "hello", image=image, status=1)
     assert (runs.cell.verdict, runs.cell.outcome) == ("unknown", None)
     assert "was not watched" in runs.cell.headline
-    assert runs.file("main.log").read_text() == "hello\n"
+    assert runs.file("main.log").read_text().startswith("hello\n\n[output may be missing")
 
 
-def test_a_missing_program_is_not_run(runs):
-    runs.run("run", "no-such-program", status=2)
-    assert 'cannot start the command: exec: "no-such-program"' in runs.cell.headline
+@pytest.mark.parametrize(
+    ("image", "words"),
+    [
+        (None, "cannot start no-such-program: No such file"),
+        (BASE_IMAGE, 'cannot start the command: exec: "no-such-program"'),
+    ],
+)
+def test_a_missing_program_is_not_run(runs, image, words):
+    watched(runs, "no-such-program", image=image, status=2)
+    assert words in runs.cell.headline
 
 
-def test_a_log_comes_back_whole_though_kubelet_rotates_it(runs):
-    code = "import time\nfor n in range(30_000): print(f'{n:999}'); time.sleep(0.001)"
-    runs.run("run", "python3", "-uc", f"{code}\nprint(end='no newline')")
-    lines = runs.file("main.log").read_text().split("\n")
-    assert lines.pop() == "no newline"
-    assert list(map(int, lines)) == list(range(30_000))
+@pytest.mark.parametrize(
+    ("words", "printed"),
+    [
+        ([], "entry\n"),
+        (["echo", "a"], "entry echo a\n"),
+        (["--docker=entrypoint=", "echo", "a"], "a\n"),
+    ],
+)
+def test_a_command_follows_the_entrypoint_unless_that_is_removed(runs, words, printed):
+    watched(runs, *words, image=NO_SHELL_IMAGE)
+    assert (runs.file("main.log").read_text(), runs.cell.warnings) == (printed, [])
 
 
-def test_a_verbose_command_is_held_until_its_log_is_followed(runs):
-    code = "import time\nfor n in range(15_000): print(f'{n:999}'); time.sleep(0.0002)"
-    # The gate keeps the pod from starting until the harness has been stopped.
-    pod = runs.write("pod.json", {"spec": {"schedulingGates": [{"name": "test"}]}})
-
-    def open_gate(name):
-        runs.kubectl(
-            "patch", "pod", name, "--type=merge", '--patch={"spec":{"schedulingGates":[]}}'
-        )
-
-    def gated():
-        pods = runs.objects("pods")
-        return [each["metadata"]["name"] for each in pods if each["spec"].get("schedulingGates")]
-
-    with runs.started("run", "--pod-template", pod, "python3", "-uc", code) as process:
-        open_gate(eventually(gated)[0])  # the check of the image
-        (name,) = eventually(gated)
-        process.send_signal(signal.SIGSTOP)
-        open_gate(name)
-        runs.running_cell()
-        states = ["exec", name, "--container=helper", "--", "sh", "-c", "cat /proc/*/status; true"]
-        eventually(lambda: "T (stopped)" in runs.kubectl(*states))
-        process.send_signal(signal.SIGCONT)
-        assert process.wait() == 0
-    assert list(map(int, runs.file("main.log").read_text().split())) == list(range(15_000))
-
-
-def test_a_log_says_where_kubelet_skipped_files_for_a_stalled_harness(runs):
-    # It prints for as long as three rotations take, and then waits.
-    code = "import time\nfor n in range(80_000): print(f'{n:999}'); time.sleep(0.0005)"
-    line = f'python3 -uc "$0"; touch /tmp/printed; {HELD}'
-    with runs.started("run", "sh", "-c", line, code) as process:
-        pod = runs.running_cell()
-
-        def has(path):
-            words = ["exec", pod, "--container=main", "--", "ls", path]
-            return path in runs.kubectl(*words, status=None)
-
-        eventually(
-            lambda: "following" in runs.kubectl("exec", pod, "-chelper", "--", "ls", "/cell")
-        )
-        process.send_signal(signal.SIGSTOP)
-        eventually(lambda: has("/tmp/printed"))
-        process.send_signal(signal.SIGCONT)
-        runs.release(pod)
-        assert process.wait() == 0
-    parts = runs.file("main.log").read_text().split("[output may be missing here")
-    assert (parts[0].split()[0], parts[-1].split()[-1]) == ("0", "started")
-    for part in parts:
-        numbers = [int(word) for word in part.split() if word.isdigit()]
-        assert numbers == list(range(numbers[0], numbers[-1] + 1))
+@pytest.mark.parametrize("image", [None, NO_PYTHON_IMAGE])
+def test_the_manifest_in_the_report_runs_a_command_that_ends_at_once(runs, image):
+    watched(runs, "expr", "700000", "+", "11", image=image)
+    assert "700011\n" in runs.cluster.run("sh", "-ec", "\n".join(runs.cell.worst.commands)).stdout
 
 
 def test_a_templates_user_is_also_the_helpers(runs):

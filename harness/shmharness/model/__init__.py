@@ -7,6 +7,7 @@ back an `outcome` and a `history`.
 - `capabilities` finds the programs, packages and CPUs that cells can use.
 - `engine_requests` lets a cell ask the host to kill, start or pause a container.
 - `monitor_files` names the files between the host and the monitor of a user's command.
+- `cell_files` and `pod_logs` send a cell's files and output to a host that cannot see them.
 - `junit` reads pytest's reports.
 
 Every container imports this package, so it uses none of the host's third-party packages. The field

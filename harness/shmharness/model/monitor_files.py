@@ -8,7 +8,6 @@ from typing import Any
 # The host creates these, empty.
 INJECT = "inject.note"  # inject the fault now
 TERMINATE = "terminate.note"  # send SIGTERM to the command, if the engine cannot
-FOLLOWING = "following.note"  # the host follows the log of the command's pod
 STOP = "stop.note"  # stop sampling, and report
 
 # The monitor creates these.
@@ -18,6 +17,7 @@ FAULT = "fault.note"  # a FaultRecord
 PROGRESS = "progress.note"  # a ShmUse so far, with no timeline
 KINDS = "kinds.note"  # the peak bytes so far of each kind of shared memory but /dev/shm
 USAGE = "usage.note"  # a ShmUse
+QUIET = "quiet.note"  # the last time at which a pod had written too little for a log's rotation
 
 MAX_BACKLOG_SECONDS = 120  # the longest that the fault `backlog` stops processes, in all
 
@@ -27,7 +27,7 @@ VARIABLES = "SHMHARNESS_VARIABLES"
 
 
 def post(directory: Path, name: str, content: Any) -> None:
-    """Write a dataclass or a dict to the named file as JSON, atomically."""
+    """Write a dataclass or a plain value to the named file as JSON, atomically."""
     temporary = directory / f"draft-{name}"
     temporary.write_text(json.dumps(content, default=dataclasses.asdict))
     temporary.rename(directory / name)

@@ -24,7 +24,7 @@ STORED = ROOT / "tests/harness/stored/format-1-kubernetes"
 
 def manifest(pod_template=None, **keys):
     (cell,) = loader.expand_groups([{"name": "c", "transport": "uds", **keys}], "test", {})
-    manifests = Manifests("run", "ours", 600, pod_template or {})
+    manifests = Manifests("run", "ours", 600, pod_template or {}, is_ours=True)
     return manifests.job("job", Job(cell, 1, ANY_NODE, None))
 
 
@@ -81,6 +81,24 @@ def test_a_command_is_not_expanded_and_its_secret_is_not_in_the_job():
     keys = {"image": "theirs", "docker": {"environment": {"TOKEN": "hunter2"}}}
     assert pod(command=["echo", "$(HOME) $$"], **keys)[1]["main"]["args"][1] == "$$(HOME) $$$$"
     assert "hunter2" not in json.dumps(manifest(**keys))
+
+
+@pytest.mark.parametrize(
+    ("keys", "wrapped", "args"),
+    [
+        ({"image": "theirs"}, None, None),
+        ({"image": "theirs", "command": ["a"]}, None, ["a"]),
+        ({"image": "theirs", "command": ["a"], "docker": {"entrypoint": "e"}}, ["e", "a"], None),
+        ({"image": "theirs", "command": ["a"], "docker": {"entrypoint": ""}}, ["a"], None),
+        ({"image": "theirs", "docker": {"entrypoint": ""}}, [""], None),
+        ({"image": "ours", "command": ["a"]}, ["a"], None),
+        ({"image": "ours"}, None, None),
+    ],
+)
+def test_only_a_known_program_is_wrapped_so_no_entrypoint_is_skipped(keys, wrapped, args):
+    main = pod(**keys)[1]["main"]
+    command = wrapped and ["/cell/logs/redirect-output", "/cell/logs/main", *wrapped]
+    assert (main.get("command"), main.get("args")) == (command, args)
 
 
 def test_a_template_overrides_defaults_but_not_conditions(tmp_path):

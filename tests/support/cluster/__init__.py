@@ -19,6 +19,7 @@ NODES = ["node-1", "node-2"]
 IMAGE = "localhost/shmharness:test"
 BASE_IMAGE = "localhost/base:test"  # Python, but no shmharness
 NO_PYTHON_IMAGE = "localhost/no-python:test"
+NO_SHELL_IMAGE = "localhost/no-shell:test"  # and no Python, but an entry point
 CONDA_PACKAGES = [
     *(f"kubernetes-{part}=1.34" for part in ("server", "node", "client")),
     *("kubernetes-helm", "etcd"),
@@ -27,6 +28,7 @@ DEBIAN_PACKAGES = ["containernetworking-plugins", "iproute2", "mmdebstrap", "ope
 _FROM_BASE = {
     BASE_IMAGE: 'CMD ["python3"]',
     NO_PYTHON_IMAGE: "RUN rm /usr/bin/python3*",
+    NO_SHELL_IMAGE: 'RUN rm /usr/bin/python3* /bin/*ash /bin/sh\nENTRYPOINT ["echo", "entry"]',
     # A pod's first process only has to wait, and to reap orphans.
     "localhost/pause:test": 'USER 65535\nCMD ["env", "--ignore-signal=CHLD", "sleep", "infinity"]',
 }

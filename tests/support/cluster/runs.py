@@ -25,10 +25,10 @@ class Runs:
         return self.cluster.shmharness(*self.words(command, *words, image=image), **options)
 
     @contextlib.contextmanager
-    def started(self, command, *words):
+    def started(self, command, *words, image=None):
         """Yield the harness's process. Its output goes to a pipe."""
         with subprocess.Popen(
-            self.cluster.command(*SHMHARNESS, *self.words(command, *words)),
+            self.cluster.command(*SHMHARNESS, *self.words(command, *words, image=image)),
             env=self.cluster.environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

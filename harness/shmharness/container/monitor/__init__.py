@@ -12,5 +12,5 @@ In Docker the command has a container to itself, and the monitor runs in up to t
   injects the faults that send signals, and ends the command at its deadline if the host has died.
 
 With the namespaces engine, one monitor in the role `main` starts the command and does all three.
-In a pod, the helper is both the watcher and the killer.
+In a pod, the helper is both the watcher and the killer: see `PodMonitor`.
 """

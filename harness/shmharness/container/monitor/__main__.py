@@ -1,11 +1,10 @@
 """The monitor's process: `python -m shmharness.container.monitor ROLE DIRECTORY JOB`."""
 
 import contextlib
-import dataclasses
 import json
-import math
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,15 +17,15 @@ from shmharness.container.monitor import processes
 from shmharness.container.monitor.faults import Injector
 from shmharness.container.monitor.sampler import INTERVAL, Sampler, follow_kinds
 from shmharness.diagnose.doctor import procfs
-from shmharness.model import monitor_files
+from shmharness.model import monitor_files, pod_logs
 from shmharness.model.cell import HELPER, KILLER, MAIN, PROBE, WATCHER, Cell
 from shmharness.model.job import Job
 from shmharness.model.observe import SHM, observe
-from shmharness.util.polling import wait_until
 
 _SAMPLES_PER_POLL = 20
 _PROGRESS_SECONDS = 0.5
-_UNFOLLOWED_BYTES = 256 << 10  # kubelet rotates at 10 MiB, and counts 40 more bytes for a line
+_QUIET_BYTES = 128 << 10  # kubelet rotates at 10 MiB, and counts 40 more bytes for a line
+_QUIET_POLL_SECONDS = 0.02
 _CANNOT_START = 127  # a shell's exit status for a missing command
 _GRACE_SECONDS = 3  # lets the host, if it is alive, end the command first
 
@@ -39,10 +38,9 @@ class Monitor:
         if role != KILLER and job.cell.conditions.shm == "full":
             dev_shm.fill(job.host_shm_device)
         self._sampler = Sampler() if role != KILLER and SHM.is_dir() else None
-        injector = KILLER if job.cell.signals_processes else WATCHER
-        self._injects = bool(job.cell.fault) and role in (MAIN, HELPER, injector)
+        bystander = WATCHER if job.cell.signals_processes else KILLER
+        self._injects = bool(job.cell.fault) and role != bystander
         self._sees_processes = role != WATCHER
-        self._is_in_pod = role == HELPER
         self._next_progress = 0.0
 
     def run_until_stopped(self, command: subprocess.Popen[bytes] | None) -> None:
@@ -53,8 +51,6 @@ class Monitor:
         while not (directory / monitor_files.STOP).exists() and not (
             command and _has_exited(command)
         ):
-            if self._is_in_pod and not (directory / monitor_files.FOLLOWING).exists():
-                _hold_if_verbose(directory / monitor_files.FOLLOWING)
             if self._injects and (directory / monitor_files.INJECT).exists():
                 self._injects = False
                 Injector(self._job, directory, self._pid(command), self._sampler).inject()
@@ -62,11 +58,9 @@ class Monitor:
                 (directory / monitor_files.TERMINATE).unlink()
                 processes.send(processes.of_command(self._pid(command))[:1], signal.SIGTERM)
             self._sample_batch()
-        if self._is_in_pod:
-            processes.send(processes.of_command(self._pid(command)), signal.SIGKILL)
 
     def _pid(self, command: subprocess.Popen[bytes] | None) -> int:
-        return command.pid if command else processes.command_in_pod() if self._is_in_pod else 1
+        return command.pid if command else 1
 
     def _sample_batch(self) -> None:
         if not self._sampler:
@@ -86,13 +80,37 @@ class Monitor:
             monitor_files.post(self._directory, monitor_files.USAGE, use)
 
 
-def _hold_if_verbose(note: Path) -> None:
-    """Stop a command that writes much until the note exists. kubelet would drop its log's start."""
-    tree = processes.of_command(processes.command_in_pod())
-    counts = "".join(procfs.read(Path(f"/proc/{each.pid}/io")) for each in tree)
-    if sum(map(int, re.findall(r"wchar: (\d+)", counts))) > _UNFOLLOWED_BYTES:
-        with processes.stopped(tree):
-            wait_until(note.exists, math.inf)
+class PodMonitor(Monitor):
+    """A pod's helper. The command is in another container, which shares its process namespace."""
+
+    def __init__(self, role: str, directory: Path, job: Job) -> None:
+        super().__init__(role, directory, job)
+        # The probe has the command's limits, but ran before /dev/shm was filled.
+        facts = json.loads((directory / monitor_files.FACTS).read_text())
+        monitor_files.post(directory, monitor_files.FACTS, facts | {"shm_free": observe().shm_free})
+        pod_logs.keep(MAIN)
+        if pod_logs.WRAPPER.exists():  # the command's image does not have it
+            shutil.copy(pod_logs.WRAPPER, pod_logs.LOGS)
+        threading.Thread(target=self._report_end_of_quiet, daemon=True).start()
+
+    def _report_end_of_quiet(self) -> None:
+        """Post until when the other processes wrote so little that kubelet rotated no log."""
+        own, quiet_until = str(os.getpid()), time.time()
+        while True:
+            counts = (procfs.read(path / "io") for path in procfs.processes() if path.name != own)
+            if sum(map(int, re.findall(r"wchar: (\d+)", "".join(counts)))) > _QUIET_BYTES:
+                return monitor_files.post(self._directory, monitor_files.QUIET, quiet_until)
+            quiet_until = time.time()
+            time.sleep(_QUIET_POLL_SECONDS)
+
+    def _pid(self, command: subprocess.Popen[bytes] | None) -> int:
+        return processes.command_in_pod()
+
+    def report(self) -> None:
+        """Kill the command, post the use of /dev/shm, and stay for the host to fetch the files."""
+        processes.send(processes.of_command(self._pid(None)), signal.SIGKILL)
+        super().report()
+        signal.pause()
 
 
 def _has_exited(command: subprocess.Popen[bytes]) -> bool:
@@ -134,12 +152,10 @@ def main(role: str, directory_name: str, job_json: str) -> int:
         job.exit_if_abandoned(_GRACE_SECONDS, before)
     else:
         job.exit_if_abandoned()
-    monitor = None if role == PROBE else Monitor(role, directory, job)
-    if role != KILLER:
-        facts = dataclasses.asdict(observe(job.cell.conditions.docker.get("sysctls", ())))
-        if role == HELPER:  # the probe has the command's limits, but ran before /dev/shm was filled
-            probed = json.loads((directory / monitor_files.FACTS).read_text())
-            facts = probed | {"shm_free": facts["shm_free"]}
+    kind = PodMonitor if role == HELPER else Monitor
+    monitor = None if role == PROBE else kind(role, directory, job)
+    if role in (MAIN, WATCHER, PROBE):
+        facts = observe(job.cell.conditions.docker.get("sysctls", ()))
         monitor_files.post(directory, monitor_files.FACTS, facts)
     (directory / f"{role}-{monitor_files.READY}").touch()
     if not monitor:
@@ -150,8 +166,6 @@ def main(role: str, directory_name: str, job_json: str) -> int:
     else:
         monitor.run_until_stopped(None)
     monitor.report()
-    if role == HELPER:  # the host has yet to fetch the files
-        signal.pause()
     return code
 
 

@@ -19,10 +19,10 @@ from shmharness.host.engines.kubernetes import template
 from shmharness.host.engines.kubernetes.launch import PodLaunch
 from shmharness.host.engines.kubernetes.manifest import LABEL, Manifests
 from shmharness.host.engines.kubernetes.pod import Pod
+from shmharness.model import pod_logs
 from shmharness.model.capabilities import Capabilities
 from shmharness.model.cell import HELPER, MAIN, Cell
-from shmharness.model.job import ANY_NODE, DIRECTORY, Job
-from shmharness.model.monitor_files import FOLLOWING
+from shmharness.model.job import ANY_NODE, Job
 from shmharness.model.outcome import NEEDS_DOCKER
 from shmharness.util.errors import CannotRunError
 from shmharness.util.text import as_text, shell_line
@@ -61,7 +61,7 @@ class KubernetesEngine:
             self.note += ", which lacks this shmharness, so commands are not watched"
         self.capabilities = dataclasses.replace(found, ipc_namespace=ANY_NODE, shm_device=None)
         self._manifests = dataclasses.replace(
-            self._manifests, image=self.image, has_our_entrypoint=found.prefix == _OUR_PREFIX
+            self._manifests, image=self.image, is_ours=found.prefix == _OUR_PREFIX
         )
         self._place = [f"--context={cluster.context}"] * bool(cluster.context)
         self._place += [f"--namespace={cluster.namespace}"]
@@ -122,8 +122,7 @@ class KubernetesEngine:
             with pod.run(manifest, manifests.secret(name, job.cell)):
                 if conditions.pod_memory and not pod.object["spec"].get("resources"):
                     raise UnmetConditionsError("this cluster ignores a pod's own limits")
-                has_helper = bool(self.image)
-                launch = PodLaunch(self._cluster, pod, job.cell, directory, has_helper=has_helper)
+                launch = PodLaunch(self._cluster, pod, job.cell, directory, manifests)
                 if conditions.shm_size and conditions.pod_shm_size != conditions.shm_size:
                     launch.warnings.append("Kubernetes caps /dev/shm at the pod's memory limit")
                 yield launch
@@ -143,13 +142,15 @@ class KubernetesEngine:
         manifest = yaml.safe_dump(
             self._manifests.job(name, job), sort_keys=False, width=sys.maxsize
         )
-        is_held = bool(job.cell.runs_command and self.image)
+        follow = f"logs job/{name} --container {MAIN} --follow"
+        if self._manifests.redirects(job.cell):
+            follow = f"exec job/{name} -c {HELPER} -- python3 -m {pod_logs.__name__} {MAIN}"
         return [
             *[" ".join([kubectl, "create secret generic", name, *data])] * bool(data),
             f"{kubectl} create -f - <<'END'\n{manifest}END",
-            f"{kubectl} wait job/{name} --for=jsonpath={{.status.ready}}=1",
-            *[f"{kubectl} exec job/{name} -c {HELPER} -- touch {DIRECTORY}/{FOLLOWING}"] * is_held,
-            f"{kubectl} logs job/{name} --container {MAIN} --follow",
+            f"{kubectl} wait job/{name} --for=jsonpath={{.status.active}}=1",
+            f"{kubectl} wait pod -l job-name={name} --for=jsonpath={{.status.phase}}=Running",
+            f"{kubectl} {follow}",
             f"{kubectl} delete job/{name}" + f" secret/{name}" * bool(data),
         ]
 

@@ -8,13 +8,14 @@ import tarfile
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 from shmharness.diagnose.cluster import Cluster, ClusterError, CommandError
 from shmharness.host.engines import in_image
 from shmharness.host.engines.base import Exit, Launch, LaunchError, UnmetConditionsError
 from shmharness.host.engines.in_image import PYTHON
+from shmharness.host.engines.kubernetes.manifest import Manifests
 from shmharness.host.engines.kubernetes.pod import Pod
 from shmharness.model import cell_files, monitor_files
 from shmharness.model.cell import HELPER, MAIN, Cell
@@ -23,16 +24,23 @@ from shmharness.util.log_file import copy_head_and_tail
 from shmharness.util.polling import wait_until
 
 _POLL_SECONDS, _PROGRESS_SECONDS, _LOG_SECONDS, _MAX_LAG_SECONDS = 1, 5, 120, 5
+_UNFINISHED = "output may be missing from the log: it had not been read to its end"
+_ROTATED = (
+    "output may be missing from the log, which kubelet rotates; to get all of it, pass "
+    "--docker entrypoint=PROGRAM, and the image of docker/Dockerfile as --watcher-image"
+)
 
 
 class PodLaunch(Launch):
     """One cell's pod. Without a helper, it sees only a command's output and exit."""
 
     def __init__(
-        self, cluster: Cluster, pod: Pod, cell: Cell, directory: Path, *, has_helper: bool
+        self, cluster: Cluster, pod: Pod, cell: Cell, directory: Path, manifests: Manifests
     ) -> None:
-        super().__init__(directory, is_watched=has_helper, node=pod.object["spec"]["nodeName"])
+        node = pod.object["spec"]["nodeName"]
+        super().__init__(directory, is_watched=bool(manifests.image), node=node)
         self._cluster, self._pod, self._cell = cluster, pod, cell
+        self._is_redirected = manifests.redirects(cell)
         (state,) = pod.state(MAIN).values()
         if state.get("reason") in ("StartError", "ContainerCannotRun"):
             why = state.get("message", "").rpartition("process: ")[2]
@@ -44,12 +52,16 @@ class PodLaunch(Launch):
         for role in self._log_ends:
             (directory / f"{role}.log").touch()
             threading.Thread(target=self._save_log, args=[role], daemon=True).start()
-        if cell.runs_command:
-            self.post_note(monitor_files.FOLLOWING)
+        if cell.runs_command and self.is_watched:
+            self._fetch(cell_files.NOTES)
 
     def _save_log(self, role: str) -> None:
+        path = self._directory / f"{role}.log"
         try:
-            copy_head_and_tail(self._pod.follow_log(role), self._directory / f"{role}.log")
+            if self._is_redirected:
+                self._pod.copy_helpers_log(role, path)
+            else:
+                copy_head_and_tail(self._pod.follow_log(role), path)
             self._log_ends[role].set_result(None)
         except (ClusterError, LaunchError, OSError) as error:
             self._log_ends[role].set_exception(error)
@@ -109,14 +121,24 @@ class PodLaunch(Launch):
         return wait_until(has_ended)
 
     def finish(self) -> None:
-        """Fetch the cell's files, and the rest of the main container's log."""
+        """Fetch the cell's files and the rest of its logs. Set `log_gap` unless those are whole."""
         if self.is_watched:
             self._fetch(cell_files.EVERYTHING)
-        if self._pod.state(MAIN).get("terminated"):
-            try:
-                self._log_ends[MAIN].result(_LOG_SECONDS)
-            except TimeoutError:
-                raise LaunchError("the rest of the log could not be fetched") from None
+        # The helper kills a command before it reports.
+        is_over = (self._directory / monitor_files.USAGE).exists() or self.poll()
+        ends = self._log_ends.values() if self._is_redirected else [self._log_ends[MAIN]]
+        ended, unfinished = wait(ends, _LOG_SECONDS if is_over else 0)
+        for each in ended:
+            each.result()
+        if unfinished:
+            self.log_gap = _UNFINISHED
+        elif not (self._is_redirected or self._pod.has_unrotated_log(self._quiet_until())):
+            self.log_gap = _ROTATED
+
+    def _quiet_until(self) -> float:
+        if (note := self._directory / monitor_files.QUIET).exists():
+            return float(note.read_text())
+        return math.inf if self.is_watched and self._cell.runs_command else 0  # or nobody counted
 
     def _fetch(self, pattern: str, *note: str) -> None:
         def output() -> Iterator[bytes]:

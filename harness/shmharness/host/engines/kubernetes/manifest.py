@@ -15,6 +15,7 @@ from shmharness.model import adapters, monitor_files
 from shmharness.model.cell import DEFAULT_SHM_SIZE, HELPER, MAIN, PEER, PROBE, Cell, Conditions
 from shmharness.model.conditions import probe_cell
 from shmharness.model.job import DIRECTORY, OUT, Job
+from shmharness.model.pod_logs import LOGS, WRAPPER
 from shmharness.util.sizes import format_quantity
 
 LABEL = "shmharness.run"
@@ -23,7 +24,10 @@ _HELPER_MEMORY = 64 << 20
 _COLLECT_SECONDS, _TIME_TO_LIVE = 180, 300
 _CELL_MOUNT = {"name": "shmharness-cell", "mountPath": DIRECTORY}
 _NOT_THE_TEMPLATES = ("command", "args", "restartPolicy", "restartPolicyRules")
-_IDLE = "import signal; signal.signal(signal.SIGTERM, lambda *_: None); signal.pause()"
+_KEEP_LOGS = (
+    "import signal, sys; from shmharness.model import pod_logs; pod_logs.keep(*sys.argv[1:]); "
+    "signal.signal(signal.SIGTERM, lambda *_: None); signal.pause()"
+)
 _AWAIT_HELPER = (
     "import os, time\n"
     f"while not os.path.exists('{DIRECTORY}/{HELPER}-{monitor_files.READY}'): time.sleep(0.05)"
@@ -47,13 +51,17 @@ _CONTAINER_DEFAULTS = {
 
 @dataclass(frozen=True)
 class Manifests:
-    """Builds the objects of one run. `image` has shmharness; without one, nothing is watched."""
+    """Builds the objects of one run.
+
+    `image` has shmharness; without one, nothing is watched. `is_ours` says that it is the image of
+    docker/Dockerfile.
+    """
 
     run: str
     image: str | None
     start_seconds: float
     template: dict[str, Any]
-    has_our_entrypoint: bool = False
+    is_ours: bool = False
 
     def detection(self, name: str) -> Any:
         """Return the Job that prints the capabilities of the image."""
@@ -64,13 +72,13 @@ class Manifests:
         """Return the cell's Job. The variables of its `pass_env` come from `secret`."""
         cell, conditions = job.cell, job.cell.conditions
         own = merge(_condition_settings(conditions), _secret_settings(name, cell))
-        program = self._command_settings(cell) if cell.runs_command else _python(job, MAIN)
-        containers, initial = [self._container(MAIN, own, program)], list[Any]()
+        containers, initial = [self._container(MAIN, own, self._program(job, MAIN))], list[Any]()
+        peer = self._container(PEER, own, self._program(job, PEER))
         if conditions.share and cell.fault and FAULTS[cell.fault].uses_engine:
             # Only a sidecar is restarted. Restarting `main` would silently run the cell again.
-            initial += [self._container(PEER, own, _python(job, PEER), {"restartPolicy": "Always"})]
+            initial += [peer | {"restartPolicy": "Always"}]
         elif conditions.share:
-            containers += [self._container(PEER, own, _python(job, PEER))]
+            containers += [peer]
         is_watched = bool(cell.runs_command and self.image)
         if is_watched:
             probed = _condition_settings(probe_cell(cell).conditions)
@@ -90,6 +98,10 @@ class Manifests:
             spec["securityContext"] = ids | {"runAsNonRoot": bool(int(user))}
         described = {"metadata": {"annotations": {"shmharness.cell": cell.id}}}
         return merge(self._job(name, cell.timeout, spec), described)
+
+    def redirects(self, cell: Cell) -> bool:
+        """Return whether the helper gets the cell's output. Only a known program can be wrapped."""
+        return self.is_ours and (not cell.runs_command or "command" in self._command_settings(cell))
 
     def secret(self, name: str, cell: Cell) -> Any:
         """Return the Secret with the cell's variables and its adapter's files, or None."""
@@ -132,7 +144,8 @@ class Manifests:
 
     def _helper(self, job: Job) -> Any:
         cell, memory = job.cell, _HELPER_MEMORY
-        settings = {"command": [PYTHON, "-c", _IDLE], "volumeMounts": [_CELL_MOUNT]}
+        command = [PYTHON, "-c", _KEEP_LOGS, *cell.conditions.containers]
+        settings = {"command": command, "volumeMounts": [_CELL_MOUNT]}
         if cell.runs_command:
             seconds = cell.timeout + self.start_seconds + _COLLECT_SECONDS
             longer = dataclasses.replace(job, cell=dataclasses.replace(cell, timeout=seconds))
@@ -150,14 +163,21 @@ class Manifests:
         own["securityContext"] = template.container(self.template, MAIN).get("securityContext", {})
         return self._container(HELPER, settings, defaults=merge(_CONTAINER_DEFAULTS, own))
 
+    def _program(self, job: Job, role: str) -> Any:
+        program = self._command_settings(job.cell) if job.cell.runs_command else _python(job, role)
+        wrapper = LOGS / WRAPPER.name if job.cell.runs_command else WRAPPER
+        mount = _CELL_MOUNT | {"mountPath": str(LOGS), "subPath": LOGS.name}
+        wrapping = {"command": [str(wrapper), str(LOGS / role)], "volumeMounts": [mount]}
+        return merge(wrapping, program) if self.redirects(job.cell) else program
+
     def _command_settings(self, cell: Cell) -> Any:
         image, docker = cell.image or self.image, cell.conditions.docker
         variables = {"SHMHARNESS_CELL": cell.id, "SHMHARNESS_OUT": f"{DIRECTORY}/{OUT}"}
         # The entry point of the harness's own image is `shmharness`, and not a way to run commands.
-        key = "command" if image == self.image and self.has_our_entrypoint else "args"
+        key = "command" if image == self.image and self.is_ours and cell.command else "args"
         words = {key: cell.command or None}
-        if "entrypoint" in docker:
-            words = {"command": [docker["entrypoint"], *cell.command]}
+        if "entrypoint" in docker:  # an empty one removes the image's
+            words = {"command": [*filter(None, [docker["entrypoint"]]), *cell.command] or [""]}
         return words | {
             "image": image,
             "workingDir": docker.get("working_dir"),

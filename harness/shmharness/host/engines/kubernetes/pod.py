@@ -6,17 +6,20 @@ import logging
 import math
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from shmharness.diagnose.cluster import Cluster, ClusterError
 from shmharness.host.engines.base import LaunchError, UnmetConditionsError
-from shmharness.model.cell import MAIN
+from shmharness.host.engines.in_image import PYTHON
+from shmharness.model import pod_logs
+from shmharness.model.cell import HELPER, MAIN
 from shmharness.util.text import as_text
 
 _POLL_SECONDS, _DELETE_SECONDS, _LOG_RETRY_SECONDS = 0.5, 30, 60
 _EVENT_SECONDS = 2
 _KUBELET_RETRY_SECONDS = 30  # in this time, kubelet tries three times to pull an image
-_ROTATED_BYTES, _JUMP_SECONDS = 4 << 20, 5  # by default, a file lasts for 10 MiB and 10 s or more
+_SEND_SECONDS = 30  # then a new reader of the helper's log takes over
 _NORMAL_WAITS = (None, "ContainerCreating", "PodInitializing")
 _FINAL_WAITS = ("InvalidImageName", "ErrImageNeverPull")
 _REFUSALS = ("is forbidden", "is invalid", "denied the request")
@@ -36,6 +39,7 @@ class Pod:
         self._reported: set[str] = set()
         self._read_at = -math.inf
         self._is_closed = False
+        self._first_stamp = b""
         self.name = ""
         self.object: Any = {}
 
@@ -150,10 +154,20 @@ class Pod:
             if end.get("exitCode")
         )
 
-    def follow_log(self, role: str) -> Iterator[bytes]:
-        """Yield a container's output until it has exited, and resume after an interruption.
+    def copy_helpers_log(self, role: str, path: Path) -> None:
+        """Copy the output that the helper keeps, until it has ended. An outage only delays this."""
+        with path.open("ab", buffering=0) as log:
+            while not self._is_closed:
+                words = ["-m", pod_logs.__name__, role, str(log.tell()), str(_SEND_SECONDS)]
+                with contextlib.suppress(ClusterError):
+                    log.writelines(self._cluster.execute(self.name, HELPER, [PYTHON, *words]))
+                    return
+                time.sleep(_POLL_SECONDS)
 
-        It has to be followed, because kubelet rotates a long log, and serves only its latest file.
+    def follow_log(self, role: str) -> Iterator[bytes]:
+        """Yield kubelet's log of a container until it has exited, and resume after an interruption.
+
+        kubelet serves only the latest file of a log that it has rotated, so parts may be missing.
         """
         # The timestamps of the last line and of the newest, since two streams share the log.
         last = newest = b""
@@ -161,7 +175,7 @@ class Pod:
         while not self._is_closed:
             is_over = "terminated" in self.state(role)
             query = {"sinceTime": last.decode()} if last else {}
-            is_resuming, size, lag = bool(last), 0, 0.0
+            is_resuming = bool(last)
             try:
                 for line in self._cluster.log(
                     self.name, role, follow=True, timestamps=True, **query
@@ -172,11 +186,8 @@ class Pod:
                     if is_resuming and stamp <= newest:
                         is_resuming = stamp != last
                         continue
-                    # kubelet skips whole files for a slow reader, whose lag then drops at once.
-                    written = datetime.datetime.fromisoformat(stamp.decode()).timestamp()
-                    earlier_lag, lag, size = lag, time.time() - written, size + len(line)
-                    has_jumped = size > _ROTATED_BYTES and lag < earlier_lag - _JUMP_SECONDS
-                    yield _GAP + text if is_resuming or has_jumped else text
+                    self._first_stamp = self._first_stamp or stamp
+                    yield _GAP + text if is_resuming else text
                     last, newest, is_resuming = stamp, max(stamp, newest), False
                 if is_over:
                     return
@@ -186,6 +197,18 @@ class Pod:
                     if not self._cluster.is_transient(error) or time.monotonic() > give_up_at:
                         raise
             time.sleep(_POLL_SECONDS)
+
+    def has_unrotated_log(self, quiet_until: float) -> bool:
+        """Return whether kubelet's log of `main` is still its first file, after `follow_log`.
+
+        No rotation was possible by the node's time `quiet_until`, and a later file starts later.
+        """
+        query = {"timestamps": True, "limitBytes": 64}
+        head = self._cluster.retry(lambda: b"".join(self._cluster.log(self.name, MAIN, **query)))
+        stamp = head.partition(b" ")[0]
+        return stamp == self._first_stamp and quiet_until >= (
+            datetime.datetime.fromisoformat(stamp.decode()).timestamp() if stamp else math.inf
+        )
 
     def _delete(self, job: str) -> None:
         """Delete the Job, and wait for its pod to go, so that --jobs also bounds a quota's use."""
