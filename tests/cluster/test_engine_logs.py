@@ -1,6 +1,7 @@
 """Logs come back whole from the engine `kubernetes`, or else the result says that they may not."""
 
 import signal
+import time
 
 from shmharness.util.log_file import HEAD_BYTES, TAIL_BYTES
 from support.cluster import NO_PYTHON_IMAGE, NO_SHELL_IMAGE, eventually
@@ -19,6 +20,13 @@ def numbers(text):
     return [int(word) for word in text.split() if word.isdigit()]
 
 
+def volume_of(runs, pod):
+    """The cell's volume, in its node's directory."""
+    uid = runs.cluster.get("pod", pod, "--namespace", runs.namespace)["metadata"]["uid"]
+    (volume,) = runs.cluster.home.glob(f"*/kubelet/pods/{uid}/volumes/*/shmharness-cell")
+    return volume
+
+
 def test_a_burst_comes_back_whole_from_an_image_without_a_shell(runs):
     runs.run(*theirs(runs, "--docker=entrypoint=seq", "3000000"), image=NO_SHELL_IMAGE)
     assert numbers(runs.file("main.log").read_text()) == list(range(1, 3_000_001))
@@ -26,15 +34,12 @@ def test_a_burst_comes_back_whole_from_an_image_without_a_shell(runs):
 
 
 def test_what_is_printed_while_the_api_server_is_down_comes_back_whole(runs):
-    def in_volume(name):
-        return list(runs.cluster.home.glob(f"*/kubelet/pods/{uid}/volumes/*/*-cell/{name}"))
-
     with runs.started("run", "--live", "sh", "-c", f"{HELD}; {BURST}; printf end") as process:
         assert any("| started" in line for line in process.stdout)
-        uid = runs.cluster.get("pod", runs.running_cell(), "-n", runs.namespace)["metadata"]["uid"]
+        volume = volume_of(runs, runs.running_cell())
         with runs.cluster.api_server_down():
-            (in_volume("out")[0] / "end").touch()
-            eventually(lambda: in_volume("logs/main.done"))
+            (volume / "out/end").touch()
+            eventually((volume / "logs/main.done").exists)
         shown = process.stdout.read()
         assert process.wait() == 0, shown[-2000:]
     lines = "".join(f"{number:999}\n" for number in range(1, COUNT + 1))
@@ -61,8 +66,11 @@ def test_a_verbose_adapter_has_whole_logs_in_both_containers(runs):
 
 def test_kubelets_log_is_known_to_be_whole_if_it_was_not_rotated(runs):
     line = f"{HELD}; head -c 20M /dev/zero >/tmp/file; seq 50000"
+    line += f"; rm /cell/out/end; {HELD}"  # until containerd has caught up
     with runs.started(*theirs(runs, "sh", "-c", line), image=NO_PYTHON_IMAGE) as process:
-        runs.release(runs.running_cell())
+        runs.release(pod := runs.running_cell())
+        eventually(lambda: runs.kubectl("logs", pod, "-cmain").endswith("50000\nstarted\n"))
+        runs.release(pod)
         assert process.wait() == 0
     assert numbers(runs.file("main.log").read_text()) == list(range(1, 50_001))
     assert runs.cell.warnings == []
@@ -87,6 +95,19 @@ def test_a_rotation_of_kubelets_log_is_admitted(runs):
         runs.release(pod := runs.running_cell())
         wait_for_rotation(runs, pod)
         runs.release(pod)
+        assert process.wait() == 0
+    assert_gap_is_admitted(runs)
+
+
+def test_a_runtime_that_was_behind_at_the_exit_is_admitted(runs):
+    line = f"{HELD}; echo last; touch /cell/out/ended"
+    with runs.started(*theirs(runs, "sh", "-c", line), image=NO_PYTHON_IMAGE) as process:
+        volume = volume_of(runs, pod := runs.running_cell())
+        eventually(lambda: runs.kubectl("logs", pod, "-cmain"))
+        with runs.cluster.runtime_stopped(volume.relative_to(runs.cluster.home).parts[0]):
+            (volume / "out/end").touch()
+            eventually((volume / "out/ended").exists)
+            time.sleep(6)  # the delay that is under test
         assert process.wait() == 0
     assert_gap_is_admitted(runs)
 

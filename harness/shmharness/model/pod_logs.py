@@ -3,7 +3,7 @@
 The container starts through `WRAPPER`, which is docker/redirect_output.c and gives it a named pipe.
 The helper copies that pipe to a file with `keep`, and the host reads the file with:
 
-    python -m shmharness.model.pod_logs ROLE [OFFSET SECONDS]
+    python -m shmharness.model.pod_logs ROLE [OFFSET]
 """
 
 import contextlib
@@ -24,6 +24,7 @@ from shmharness.util.log_file import copy_head_and_tail
 LOGS = Path(DIRECTORY, "logs")
 WRAPPER = Path("/opt/shmtransport/bin/redirect-output")  # only in docker/Dockerfile's image
 _POLL_SECONDS = 0.05
+_SEND_SECONDS = 30  # then a reader dies, since the host may have lost its connection
 _PIPE_BYTES = 1 << 20  # the most that a pipe holds
 
 
@@ -52,17 +53,21 @@ def _read(pipe: Path) -> Iterator[bytes]:
             is_last |= not chunk
 
 
-def send(role: str, offset: str = "0", seconds: str = "0") -> None:
-    """Print the log as it grows. Die after `seconds`, if given, since the host may have gone."""
-    signal.alarm(int(seconds))
+def send(role: str, offset: str = "") -> bool:
+    """Print the log as it grows. Return whether a host that gave an offset has to ask again.
+
+    It has to until nothing is left, because containerd may drop the end of a process's output.
+    """
+    signal.alarm(_SEND_SECONDS if offset else 0)
     with (LOGS / f"{role}.log").open("a+b") as log:  # the helper may not have created it yet
-        log.seek(int(offset))
+        start = log.seek(int(offset or 0))
         while not (LOGS / f"{role}.done").exists():
             shutil.copyfileobj(log, sys.stdout.buffer)
             sys.stdout.flush()
             time.sleep(_POLL_SECONDS)
         shutil.copyfileobj(log, sys.stdout.buffer)
+        return bool(offset) and log.tell() > start
 
 
 if __name__ == "__main__":
-    send(*sys.argv[1:])
+    sys.exit(send(*sys.argv[1:]))

@@ -29,9 +29,10 @@ def logs(tmp_path, monkeypatch):
         thread.join()
 
 
-def sent(logs, role, *words):
+def sent(logs, role, *words, seconds=0):
     code = "import sys; from shmharness.model import pod_logs as p; p.LOGS = p.Path(sys.argv[1]); "
-    command = [sys.executable, "-c", f"{code}p.send(*sys.argv[2:])", logs, role, *words]
+    code += f"p._SEND_SECONDS = {seconds}; sys.exit(p.send(*sys.argv[2:]))"
+    command = [sys.executable, "-c", code, logs, role, *words]
     return subprocess.run(command, stdout=subprocess.PIPE, check=False)
 
 
@@ -40,7 +41,9 @@ def test_both_streams_are_kept_in_order_and_sent_from_an_offset(wrapper, logs):
     line = "echo out; echo error >/dev/stderr; printf '\\377'; exit 3"
     assert subprocess.call([wrapper, logs / "main", "sh", "-c", line]) == 3
     assert sent(logs, "main").stdout == b"out\nerror\n\xff"
-    assert sent(logs, "main", "4").stdout == b"error\n\xff"
+    rest, nothing = sent(logs, "main", "4"), sent(logs, "main", "11")
+    assert (rest.stdout, rest.returncode) == (b"error\n\xff", 1)  # the host has to ask again
+    assert (nothing.stdout, nothing.returncode) == (b"", 0)
 
 
 def test_the_wrapper_changes_no_variable(wrapper, logs):
@@ -75,4 +78,4 @@ def test_the_file_is_bounded(wrapper, logs, monkeypatch):
 
 
 def test_a_reader_that_the_host_has_left_does_not_stay(logs):
-    assert sent(logs, "main", "0", "1").returncode == -signal.SIGALRM
+    assert sent(logs, "main", "0", seconds=1).returncode == -signal.SIGALRM

@@ -7,6 +7,8 @@ import contextlib
 import fcntl
 import json
 import os
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -115,10 +117,24 @@ class Cluster:
         finally:
             eventually(lambda: self.kubectl("get", "--raw=/readyz", status=None) == "ok")
 
+    @contextlib.contextmanager
+    def runtime_stopped(self, node):
+        """Keep a node's containerd stopped during the block. Its containers run on."""
+        with socket.socket(socket.AF_UNIX) as client:
+            client.connect(str(self.home / node / "containerd.sock"))
+            pid = int.from_bytes(
+                client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)[:4], sys.byteorder
+            )
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
     def import_images(self, archive):
         for node in NODES:
-            socket = self.home / node / "containerd.sock"
-            self.run("ctr", "--address", socket, "--namespace=k8s.io", "images", "import", archive)
+            path = self.home / node / "containerd.sock"
+            self.run("ctr", "--address", path, "--namespace=k8s.io", "images", "import", archive)
 
 
 def save_images(archive):

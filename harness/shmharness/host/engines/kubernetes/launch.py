@@ -1,7 +1,6 @@
 """Controls the cell in a running pod, through commands in its helper container."""
 
 import contextlib
-import datetime
 import math
 import signal
 import tarfile
@@ -16,7 +15,7 @@ from shmharness.host.engines import in_image
 from shmharness.host.engines.base import Exit, Launch, LaunchError, UnmetConditionsError
 from shmharness.host.engines.in_image import PYTHON
 from shmharness.host.engines.kubernetes.manifest import Manifests
-from shmharness.host.engines.kubernetes.pod import Pod
+from shmharness.host.engines.kubernetes.pod import Pod, parse_time
 from shmharness.model import cell_files, monitor_files
 from shmharness.model.cell import HELPER, MAIN, Cell
 from shmharness.model.engine_requests import Reply, Request
@@ -25,8 +24,8 @@ from shmharness.util.polling import wait_until
 
 _POLL_SECONDS, _PROGRESS_SECONDS, _LOG_SECONDS, _MAX_LAG_SECONDS = 1, 5, 120, 5
 _UNFINISHED = "output may be missing from the log: it had not been read to its end"
-_ROTATED = (
-    "output may be missing from the log, which kubelet rotates; to get all of it, pass "
+_FROM_KUBELET = (
+    "output may be missing from the log, since kubelet kept it; to get all of it, pass "
     "--docker entrypoint=PROGRAM, and the image of docker/Dockerfile as --watcher-image"
 )
 
@@ -45,7 +44,7 @@ class PodLaunch(Launch):
         if state.get("reason") in ("StartError", "ContainerCannotRun"):
             why = state.get("message", "").rpartition("process: ")[2]
             raise UnmetConditionsError(f"cannot start the command: {why}")
-        lag = time.time() - datetime.datetime.fromisoformat(state["startedAt"]).timestamp()
+        lag = time.time() - parse_time(state["startedAt"])
         self.started -= min(max(lag, 0), _MAX_LAG_SECONDS)  # clocks may differ
         self._fetched_at = time.monotonic()
         self._log_ends = {role: Future[None]() for role in cell.conditions.containers}
@@ -132,8 +131,8 @@ class PodLaunch(Launch):
             each.result()
         if unfinished:
             self.log_gap = _UNFINISHED
-        elif not (self._is_redirected or self._pod.has_unrotated_log(self._quiet_until())):
-            self.log_gap = _ROTATED
+        elif not (self._is_redirected or self._pod.has_whole_log(self._quiet_until())):
+            self.log_gap = _FROM_KUBELET
 
     def _quiet_until(self) -> float:
         if (note := self._directory / monitor_files.QUIET).exists():

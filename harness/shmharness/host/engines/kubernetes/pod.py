@@ -19,7 +19,7 @@ from shmharness.util.text import as_text
 _POLL_SECONDS, _DELETE_SECONDS, _LOG_RETRY_SECONDS = 0.5, 30, 60
 _EVENT_SECONDS = 2
 _KUBELET_RETRY_SECONDS = 30  # in this time, kubelet tries three times to pull an image
-_SEND_SECONDS = 30  # then a new reader of the helper's log takes over
+_DRAIN_SECONDS = 2  # containerd drops what it has not logged this long after a container's exit
 _NORMAL_WAITS = (None, "ContainerCreating", "PodInitializing")
 _FINAL_WAITS = ("InvalidImageName", "ErrImageNeverPull")
 _REFUSALS = ("is forbidden", "is invalid", "denied the request")
@@ -39,7 +39,7 @@ class Pod:
         self._reported: set[str] = set()
         self._read_at = -math.inf
         self._is_closed = False
-        self._first_stamp = b""
+        self._first_stamp = self._last_stamp = b""
         self.name = ""
         self.object: Any = {}
 
@@ -158,9 +158,9 @@ class Pod:
         """Copy the output that the helper keeps, until it has ended. An outage only delays this."""
         with path.open("ab", buffering=0) as log:
             while not self._is_closed:
-                words = ["-m", pod_logs.__name__, role, str(log.tell()), str(_SEND_SECONDS)]
+                command = [PYTHON, "-m", pod_logs.__name__, role, str(log.tell())]
                 with contextlib.suppress(ClusterError):
-                    log.writelines(self._cluster.execute(self.name, HELPER, [PYTHON, *words]))
+                    log.writelines(self._cluster.execute(self.name, HELPER, command))
                     return
                 time.sleep(_POLL_SECONDS)
 
@@ -186,7 +186,7 @@ class Pod:
                     if is_resuming and stamp <= newest:
                         is_resuming = stamp != last
                         continue
-                    self._first_stamp = self._first_stamp or stamp
+                    self._first_stamp, self._last_stamp = self._first_stamp or stamp, stamp
                     yield _GAP + text if is_resuming else text
                     last, newest, is_resuming = stamp, max(stamp, newest), False
                 if is_over:
@@ -198,17 +198,21 @@ class Pod:
                         raise
             time.sleep(_POLL_SECONDS)
 
-    def has_unrotated_log(self, quiet_until: float) -> bool:
-        """Return whether kubelet's log of `main` is still its first file, after `follow_log`.
+    def has_whole_log(self, quiet_until: float) -> bool:
+        """Return whether `follow_log` is known to have given all the output of `main`.
 
-        No rotation was possible by the node's time `quiet_until`, and a later file starts later.
+        kubelet must still have its first file. No rotation was possible by the node's time
+        `quiet_until`, and a later file starts later. And containerd must have kept up to the end.
         """
         query = {"timestamps": True, "limitBytes": 64}
         head = self._cluster.retry(lambda: b"".join(self._cluster.log(self.name, MAIN, **query)))
-        stamp = head.partition(b" ")[0]
-        return stamp == self._first_stamp and quiet_until >= (
-            datetime.datetime.fromisoformat(stamp.decode()).timestamp() if stamp else math.inf
-        )
+        if (first := head.partition(b" ")[0]) != self._first_stamp:
+            return False
+        if not first:
+            return quiet_until == math.inf
+        cut_at = parse_time(self.state(MAIN)["terminated"]["finishedAt"]) + _DRAIN_SECONDS
+        started, ended = parse_time(first.decode()), parse_time(self._last_stamp.decode())
+        return started <= quiet_until and ended < cut_at
 
     def _delete(self, job: str) -> None:
         """Delete the Job, and wait for its pod to go, so that --jobs also bounds a quota's use."""
@@ -221,6 +225,11 @@ class Pod:
         except ClusterError as error:
             if error.status != 404:
                 _log.warning("%s", as_text(f"the Job {job} may be left to expire: {error}"))
+
+
+def parse_time(text: str) -> float:
+    """Return one of the API's timestamps in seconds since the epoch."""
+    return datetime.datetime.fromisoformat(text).timestamp()
 
 
 def _is_disruption(condition: Any) -> bool:
