@@ -3,11 +3,10 @@
 import platform
 import re
 import shlex
-import shutil
 import subprocess
 
 import pytest
-from sanitize.toolchain import ASAN_UBSAN
+from sanitize.toolchain import ASAN_UBSAN, CLANG, LLVM, require_clang
 
 from support import ROOT
 from support.builds import Builder, run_tests
@@ -28,20 +27,19 @@ pytestmark = pytest.mark.timeout(3600)
 
 @pytest.fixture(scope="module")
 def builder(tmp_path_factory):
-    if not shutil.which("clang"):
-        pytest.fail("clang is missing: install the Debian package clang", pytrace=False)
-    return Builder(tmp_path_factory.mktemp("objects"), ["clang", "-O1", *FLAGS])
+    require_clang()
+    return Builder(tmp_path_factory.mktemp("objects"), [CLANG, "-O1", *FLAGS])
 
 
 def library_path(name):
-    return subprocess.check_output(["clang", f"-print-file-name={name}"], text=True).strip()
+    return subprocess.check_output([CLANG, f"-print-file-name={name}"], text=True).strip()
 
 
 def with_plugin_frames(report, cache):
     """The plugin is loaded through /proc/self/fd, where ASan's symbolizer cannot find it."""
 
     def describe(frame):
-        command = ["llvm-symbolizer", "--pretty-print", f"--obj={next(cache.glob('*.so'))}"]
+        command = [f"llvm-symbolizer-{LLVM}", "--pretty-print", f"--obj={next(cache.glob('*.so'))}"]
         return subprocess.check_output([*command, frame[1]], text=True).strip()
 
     return re.sub(r"\(/proc/self/fd/\d+\+(0x\w+)\)", describe, report)
@@ -65,7 +63,7 @@ def run_sanitized(directory, *arguments):
         "UBSAN_OPTIONS": f"{log}:print_stacktrace=1",
         "PYTHONMALLOC": "malloc",  # or else ASan would not see the bounds of small objects
         "TEST_SLOWDOWN": "5",
-        "CXX": shlex.join(["clang++", *FLAGS]),
+        "CXX": shlex.join([f"clang++-{LLVM}", *FLAGS]),
         "SHMTRANSPORT_CACHE": str(directory / "plugin"),
     }
     chosen = f"not ({' or '.join(LEFT_OUT)})"

@@ -20,6 +20,9 @@ SEED = 1
 MAX_RUN_SECONDS = SECONDS + 120
 TIME_LIMIT = pytest.mark.timeout(MAX_RUN_SECONDS + 120)
 
+# Before version 18, ASan can deadlock in a child that was forked while another thread allocated.
+LLVM = 19
+CLANG = f"clang-{LLVM}"
 ASAN_UBSAN = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 TSAN = ["-fsanitize=thread"]
 _FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-O2", "-g", "-fno-omit-frame-pointer", "-pthread"]
@@ -33,17 +36,21 @@ _SANITIZER_OPTIONS = {
 }
 
 
+def require_clang():
+    if not shutil.which(CLANG):
+        pytest.fail(f"{CLANG} is missing: install that Debian package", pytrace=False)
+
+
 def build(program, sources, flags, wrapped=()):
     """Link the sources with the core. Calls of a `wrapped` function go to `__wrap_` + its name."""
-    if not shutil.which("clang"):
-        pytest.fail("clang is missing: install the Debian package clang", pytrace=False)
+    require_clang()
     wraps = [f"-Wl,--wrap={name}" for name in wrapped]
     sources = [*sources, *_CHANNEL_SOURCES]
-    command = ["clang", *_FLAGS, *_WARNINGS, *flags, *wraps, f"-I{CORE}", *sources, "-o", program]
+    command = [CLANG, *_FLAGS, *_WARNINGS, *flags, *wraps, f"-I{CORE}", *sources, "-o", program]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         no_runtime = "libclang_rt" in done.stderr or "sanitizer/" in done.stderr
-        advice = "install the Debian package libclang-rt-dev" if no_runtime else "the build failed"
+        advice = f"install libclang-rt-{LLVM}-dev" if no_runtime else "the build failed"
         pytest.fail(f"{advice}:\n{done.stderr}", pytrace=False)
     return program
 
