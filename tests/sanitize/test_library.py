@@ -76,7 +76,7 @@ def run_sanitized(directory, *arguments):
 def test_tests_pass_and_no_process_reports(part, builder, tmp_path):
     done, reports = run_sanitized(builder.build(tmp_path), part)
     if reports or done.returncode:
-        pytest.fail(f"{reports}\n{done.stdout}", pytrace=False)
+        pytest.fail(f"{reports}\n{done.stdout}\nIt exited with {done.returncode}.", pytrace=False)
     print(done.stdout.splitlines()[-1])
 
 

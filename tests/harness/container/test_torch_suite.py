@@ -67,9 +67,9 @@ def test_traffic_has_to_be_on_the_named_transport(records, expected):
 @pytest.mark.parametrize(
     ("name", "statuses", "verdict", "retries"),
     [
-        ("test_backward_ddp_inside", ["failure", "passed"], "pass", 1),
-        ("test_backward_ddp_inside", ["failure"] * 3, "fail", 2),
-        ("test_backward_ddp_inside", ["crash"], "fail", 0),
+        ("test_ddp_comparison_uneven_inputs", ["failure", "passed"], "pass", 1),
+        ("test_ddp_comparison_uneven_inputs", ["failure"] * 3, "fail", 2),
+        ("test_ddp_comparison_uneven_inputs", ["crash"], "fail", 0),
         ("test_add", ["failure"], "fail", 0),
         ("test_add", ["skipped"], "fail", 0),
     ],

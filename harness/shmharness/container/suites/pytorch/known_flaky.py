@@ -5,7 +5,6 @@ CRASHED = "a process crashed"  # a failure with this in its message is never ret
 
 FLAKY = (
     "test_ddp_comparison_uneven_inputs",  # sometimes hangs
-    "test_backward_ddp_inside",  # can call new_group before init_process_group has ended
 )
 MAX_RETRIES = 2
 

@@ -5,6 +5,7 @@ import fcntl
 import gc
 import inspect
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -87,6 +88,23 @@ def _keeping_groups_alive(destroy: Callable[..., None]) -> Callable[..., None]:
     return destroy_but_keep
 
 
+def _make_new_group_wait_for_init() -> None:
+    """Some tests send an RPC that calls `new_group` to a rank that is still forming its world."""
+    init, new_group = distributed.init_process_group, distributed.new_group
+    initialising = threading.RLock()
+
+    def init_under_lock(*arguments: Any, **keywords: Any) -> None:
+        with initialising:
+            init(*arguments, **keywords)
+
+    def new_group_after_init(*arguments: Any, **keywords: Any) -> Any:
+        with initialising:
+            pass
+        return new_group(*arguments, **keywords)
+
+    distributed.init_process_group, distributed.new_group = init_under_lock, new_group_after_init
+
+
 class _Fixture(ForkedRanks, stock.TensorPipeRpcAgentTestFixture):
     def run_test(self: Any, name: str, parent_pipe: Any) -> None:
         agents = _Agents(f"{type(self).__name__}.{name}")
@@ -124,6 +142,7 @@ def _isolate_if_needed(request: pytest.FixtureRequest) -> Iterator[None]:
 
 _options_like(rpc.TensorPipeRpcBackendOptions())  # loads the plugin once, and not in every fork
 distributed.destroy_process_group = _keeping_groups_alive(distributed.destroy_process_group)
+_make_new_group_wait_for_init()
 common_distributed.TIMEOUT_OVERRIDE.update(dict.fromkeys(FLAKY, _FLAKY_SECONDS))
 _suites = [*rpc_utils.GENERIC_TESTS, *rpc_utils.TENSORPIPE_TESTS]
 globals().update(rpc_utils.generate_tests("", _Fixture, _suites, __name__))
