@@ -84,14 +84,14 @@ def test_dequeue_of_messages_that_use_the_socket_fallback():
 def test_an_interrupted_object_can_still_be_taken_as_bytes():
     class Interrupts:
         def __reduce__(self):
-            return exec, ("raise KeyboardInterrupt",)
+            return signal.default_int_handler, (signal.SIGINT, None)
 
     with connected("shm-memfd") as (near, far):
         near.send_object(Interrupts())
         with pytest.raises(KeyboardInterrupt):
             far.recv_object()
         assert far.poll()
-        assert b"raise KeyboardInterrupt" in far.recv(0)
+        assert b"default_int_handler" in far.recv(0)
 
 
 def test_accept():
