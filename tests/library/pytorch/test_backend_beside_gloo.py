@@ -202,7 +202,9 @@ def unusual_sparse_tensors(rank):
         dist.all_reduce(own, dist.ReduceOp.MAX)
     with pytest.raises(NotImplementedError, match="sparse_coo in this call"):
         dist.broadcast(own, 0)
-    with pytest.raises(NotImplementedError, match="complex sparse"):
+    # torch 2.9 has no real view of a sparse tensor, and so refuses it before the backend can.
+    refusal = "view_as_real" if torch.__version__ < "2.10" else "complex sparse"
+    with pytest.raises(NotImplementedError, match=refusal):
         dist.all_reduce(own.cfloat())
     with torch.inference_mode():
         inferred = own.clone()
