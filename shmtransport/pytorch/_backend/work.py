@@ -20,13 +20,14 @@ from shmtransport.pytorch._dynamo import never_compiled
 T = TypeVar("T")
 
 # Only TorchScript lets Python make a pending future whose C++ type is a list of tensors.
+# torch 2.16 has `_fork` but no `fork`.
 _TYPED_FUTURE_SCRIPT = """
 def await_outputs(done: Future[Any], outputs: List[Tensor]):
     torch.wait(done)
     return outputs
 
 def typed_future(done: Future[Any], outputs: List[Tensor]):
-    return torch.jit.fork(await_outputs, done, outputs)
+    return torch.jit._fork(await_outputs, done, outputs)
 """
 
 _DONE = Task[object]()
